@@ -9,6 +9,7 @@ from trl_ext.rollout.heads import Head
 from trl_ext.rollout.sequences import Batch
 
 LOGITS_PER_CHUNK = 6_500_000
+KERNEL_DEVICES = ("cuda",)
 
 
 def compare(
@@ -25,7 +26,7 @@ def compare(
     KL(p‖q), and the entropy of q. The teacher p is read from `batch.per_token["teacher_states"]`.
     """
     teacher_states = batch.per_token["teacher_states"]
-    if states.is_cuda:
+    if states.device.type in KERNEL_DEVICES:
         kl, entropy = ChunkedDivergenceFunction.apply(
             *(states, student.weight, student.bias),
             *(teacher_states, teacher.weight, teacher.bias),
@@ -35,8 +36,10 @@ def compare(
 
     # Without Triton, TRL's kernel makes dozens of passes over each tile. Recomputing a dense chunk is quicker.
     def dense(states: Tensor, teacher_states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        with torch.no_grad():  # the teacher's weights may still ask for gradients
+            log_p = _log_softmax(teacher.logits(teacher_states), kl_temperature)
         logits = student.logits(states)
-        log_q, log_p = (_log_softmax(each, kl_temperature) for each in (logits, teacher.logits(teacher_states)))
+        log_q = _log_softmax(logits, kl_temperature)
         q = log_q.exp()
         kl = (q * (log_q - log_p) if reverse else log_p.exp() * (log_p - log_q)).sum(-1)
         sampled = log_q if temperature == kl_temperature else _log_softmax(logits, temperature)
