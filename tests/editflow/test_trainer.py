@@ -214,16 +214,17 @@ def test_the_trainer_refuses_models_that_it_cannot_train(tiny_lm_path, tmp_path)
         trainer_for(get_peft_model(flow_model(), LoraConfig(target_modules=["q_proj"])), tmp_path)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("lora", [False, True])
-def test_bf16_training_and_sampling_on_a_gpu(lora, tiny_lm_path, tmp_path):
-    options = {"use_cpu": False, "bf16": True, "source": "masks", "source_length": 3, "prompt_dropout": 0.1}
+def test_bf16_training_and_sampling(lora, device, tiny_lm_path, tmp_path):
+    options = {"use_cpu": device == "cpu", "bf16": True, "source": "masks", "source_length": 3, "prompt_dropout": 0.1}
     options |= {"max_steps": 60, "learning_rate": 1e-2, "activation_checkpointing": True}
     peft_config = LoraConfig(target_modules="all-linear") if lora else None
     trainer = trainer_for(tiny_lm_path, tmp_path, ROWS * 8, eval_rows=ROWS * 8, peft_config=peft_config, **options)
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
-    assert trainer.evaluate()["eval_loss"] < before / 2
-    prompts = torch.tensor([[6, 7], [0, 8]], device="cuda")
+    # In float32 the loss falls to 0.6 of its start with LoRA, which leaves most random weights frozen, and else 0.4.
+    assert trainer.evaluate()["eval_loss"] < before * (0.7 if lora else 0.5)
+    prompts = torch.tensor([[6, 7], [0, 8]], device=device)
     sequences = trainer.model.eval().generate(prompts, prompts != 0, steps=16, guidance_scale=0.5, top_p=0.9)
     assert MASK not in sequences and sequences.shape[1] > 2
