@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import weakref
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ class Peer:
             stdout=subprocess.PIPE,
             text=True,
         )
+        # Python keeps a running `Popen` and its pipes alive, so the peer would hold its gigabytes through later cases.
+        weakref.finalize(self, self.process.communicate)
 
     def __call__(self) -> float:
         return self._ask("run")
