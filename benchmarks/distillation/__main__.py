@@ -5,11 +5,9 @@ Each run is saved as it ends, and the same command goes on where it stopped.
 
 import argparse
 import json
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -17,14 +15,7 @@ from benchmarks.distillation.methods import METHODS
 from benchmarks.distillation.report import plot, table
 from benchmarks.distillation.runs import Judge, run
 from benchmarks.distillation.tasks import TASKS, Task, load
-
-
-def kept(path: Path, compute: Callable[[], Any]) -> Any:
-    if not path.exists():
-        path.with_suffix(".part").write_text(json.dumps(compute()))
-        path.with_suffix(".part").rename(path)
-        print(path, json.loads(path.read_text())[-1], flush=True)
-    return json.loads(path.read_text())
+from benchmarks.results import kept
 
 
 def compare(task: Task, folder: Path, args: argparse.Namespace) -> dict[str, list]:
