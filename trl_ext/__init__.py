@@ -48,6 +48,7 @@ _LAZY_NAMES = {
     "MiniLLMConfig": "minillm.config",
     "MiniLLMTrainer": "minillm.trainer",
     "Teacher": "minillm.teachers",
+    "ParScaleCallback": "parscale.callback",
     "PPOConfig": "ppo.config",
     "PPOTrainer": "ppo.trainer",
 }

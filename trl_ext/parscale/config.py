@@ -18,6 +18,8 @@ class ParScaleConfigMixin:
         parscale_attn_smooth: The share of the merge that is spread evenly over the streams, so that none dies.
         parscale_prefix_gate: Give the prefixes a softmax of their own, scaled by a learned gate that starts at zero.
             If false, prefixes and tokens share one softmax, as in the published checkpoints.
+        parscale_damped_merge: Start the merge even, and let an optimiser move its scores only slowly, so that it does
+            not collapse onto one stream. If false, the merge is the published one, with a random start.
         enable_cross_attn: Let the streams attend to each other at each position.
         parscale_cross_attn_layers: The zero-based layers that do so. `None` means all.
         enable_replica_rope: Rotate the queries and keys of that attention by the stream's index.
@@ -29,6 +31,7 @@ class ParScaleConfigMixin:
     parscale_n_tokens: int = 48
     parscale_attn_smooth: float = 0.01
     parscale_prefix_gate: bool = False
+    parscale_damped_merge: bool = False
     enable_cross_attn: bool = False
     parscale_cross_attn_layers: list[int] | None = None
     enable_replica_rope: bool = False

@@ -34,16 +34,19 @@ def _loading_whole() -> Iterator[None]:
 
 @_loading_whole()
 def convert_to_parscale(
-    model: PreTrainedModel | str | PathLike, *, parscale_n: int, **config_fields: Any
+    model: PreTrainedModel | str | PathLike, *, parscale_n: int, from_scratch: bool = False, **config_fields: Any
 ) -> PreTrainedModel:
     """Give a Llama, Qwen2 or Qwen3 causal LM `parscale_n` streams, without damaging it.
 
     By default the prefixes start behind a closed gate, so the result computes what `model` does. With
-    `parscale_prefix_gate=False` it has the published layout, and prefix keys fitted to draw little attention.
+    `parscale_prefix_gate=False` it has the published attention, and prefix keys fitted to draw little of it.
+    The merge starts even and moves slowly, unless `parscale_damped_merge=False`.
 
     Args:
         model: A causal LM, which is left as it was, or the name or path of one.
         parscale_n: The number of streams.
+        from_scratch: Take only the architecture, with random weights that are float32 unless `dtype` is given. A
+            folder then needs only its `config.json`. For one seed, the shared weights are the same at every P.
         **config_fields: Other fields of the ParScale config, such as `enable_cross_attn`; also `dtype`,
             `attn_implementation` and, with a name, `revision`. Without a `dtype`, the base keeps its own and the
             new weights are float32, so that small updates of them are not rounded away.
@@ -62,8 +65,14 @@ def convert_to_parscale(
         "dtype": config_fields.pop("dtype", "auto" if from_path else base.dtype),
         "attn_implementation": config_fields.pop("attn_implementation", base_config._attn_implementation),
     }
-    config = _parscale_config(base_config, {"parscale_prefix_gate": True, **config_fields, "parscale_n": parscale_n})
-    if from_path:
+    defaults = {"parscale_prefix_gate": True, "parscale_damped_merge": True}
+    config = _parscale_config(base_config, {**defaults, **config_fields, "parscale_n": parscale_n})
+    if from_scratch:
+        loading["dtype"] = loading["dtype"] if one_dtype else torch.float32
+        base_config = copy.deepcopy(base_config)
+        base_config.name_or_path = ""  # or TRL would take the weights there as the reference model
+        base = AutoModelForCausalLM.from_config(base_config, dtype=loading["dtype"])
+    elif from_path:
         base, report = AutoModelForCausalLM.from_pretrained(
             model, dtype=loading["dtype"], output_loading_info=True, **source
         )
@@ -87,7 +96,7 @@ def convert_to_parscale(
     # PEFT records the model's name, which stays empty: on the plain base, an adapter would silently lose its streams.
     converted.config.name_or_path, converted.name_or_path = base_config.name_or_path, ""
 
-    if config.has_prefixes and not config.parscale_prefix_gate:
+    if config.has_prefixes and not config.parscale_prefix_gate and not from_scratch:
         with torch.no_grad():
             for layer, keys in zip(converted.model.layers, calibrate_keys(base), strict=True):
                 layer.self_attn.prefix.prefix_k += keys[:, None].to(base.device)  # its noise keeps the slots apart

@@ -11,7 +11,7 @@ from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
 from trl_ext.parscale.attention import Prefix, PrefixRows, RoutedConfig
-from trl_ext.parscale.streams import CrossReplicaAttention, UnquantizedLinear, merge_streams
+from trl_ext.parscale.streams import CrossReplicaAttention, DampedSiLU, UnquantizedLinear, merge_streams
 
 # Published name -> our name, under `self_attn`. Checkpoints keep the published ones.
 PREFIX_NAMES = {name: f"prefix.{name}" for name in ("prefix_k", "prefix_v", "prefix_gate")}
@@ -49,6 +49,15 @@ def _accept_published_names(module: nn.Module, state_dict: dict[str, Tensor], pa
     for published, ours in PREFIX_NAMES.items():
         if path + published in state_dict:
             state_dict[path + ours] = state_dict.pop(path + published)
+
+
+def _refuse_undamped_merge(module: nn.Module, state_dict: dict[str, Tensor], path: str, *_: Any) -> None:
+    # `Trainer` resumes without reading the checkpoint's config. Only the published merge has this bias.
+    if f"{path}aggregate_layer.2.bias" in state_dict:
+        raise ValueError(
+            "These weights are of the published merge, and would score the streams wrongly in a damped one. "
+            "To load them, convert with `parscale_damped_merge=False`."
+        )
 
 
 class ParScalePreTrainedModel(PreTrainedModel):
@@ -102,11 +111,14 @@ class ParScaleModelMixin(ParScalePreTrainedModel):
         del self.layers[:]
         self.layers.extend(self.layer_class(config, index) for index in range(config.num_hidden_layers))
         if config.parscale_n > 1:
+            damped = config.parscale_damped_merge
             self.aggregate_layer = nn.Sequential(
                 UnquantizedLinear(config.parscale_n * config.hidden_size, config.hidden_size),
-                nn.SiLU(),
-                UnquantizedLinear(config.hidden_size, config.parscale_n),
+                DampedSiLU() if damped else nn.SiLU(),
+                UnquantizedLinear(config.hidden_size, config.parscale_n, bias=not damped, starts_at_zero=damped),
             )
+            if damped:
+                self.register_load_state_dict_pre_hook(_refuse_undamped_merge)
         self.post_init()
 
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")

@@ -19,6 +19,19 @@ class UnquantizedLinear(nn.Linear):
         return super().forward(states.to(self.weight.dtype)).to(states.dtype)
 
 
+class DampedSiLU(nn.Module):
+    """SiLU, scaled so that the sizes of a token's H features add up to at most 1.
+
+    Adam moves every weight by about the learning rate, however small its gradient, so one step moves a score by that
+    rate times this sum. Undamped, the sum grows with H and as the layer before learns. The softmax then saturates
+    within a few steps, and no gradient brings it back.
+    """
+
+    def forward(self, states: Tensor) -> Tensor:
+        size = states.shape[-1]
+        return (F.rms_norm(F.silu(states.float()), (size,), eps=1e-6) / size).to(states.dtype)
+
+
 def merge_streams(streams: Tensor, score: nn.Module, num_streams: int, smoothing: float) -> Tensor:
     """Σ_p ((1 − ε) w_p + ε/P) h_p with w = softmax(score(z)), from (P·B, S, H) to (B, S, H).
 

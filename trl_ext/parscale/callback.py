@@ -1,0 +1,74 @@
+"""The streams' figures in a trainer's log."""
+
+import warnings
+from typing import Any
+
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from trl_ext.parscale.monitor import StreamMonitor
+
+_COLLAPSED_ENTROPY = 0.25  # with two streams, 96% of a token's weight is then on one
+
+
+class ParScaleCallback(TrainerCallback):
+    """Logs whether a ParScale model uses its streams, and warns once if the merge collapses onto one.
+
+    Each figure is a mean over the tokens trained on since the last log, in all processes and without padding:
+
+    - `merge_entropy`: the entropy of a token's merge weights, divided by ln P. 1 is even, and 0 is a single stream.
+    - `top_stream_share`: the mean weight of the stream that gets most, from 1/P to 1.
+    - `stream_cosine`: the cosine between two streams' final states. At 1 the streams are copies of each other.
+
+    Training is the same with and without it.
+
+    Args:
+        trainer: Needed only for the figures to reach the trackers of `report_to`, which a trainer serves before any
+            callback of the user's. Write `trainer.add_callback(ParScaleCallback(trainer))`.
+    """
+
+    def __init__(self, trainer: Trainer | None = None) -> None:
+        self._trainer = trainer
+        self._monitor: StreamMonitor | None = None
+        self._has_warned = False
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._stop_watching()  # an interrupted run leaves its hooks behind
+        self._monitor = StreamMonitor(kwargs["model"], training_only=True)
+        if self._trainer is not None:
+            handler = self._trainer.callback_handler
+            handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
+        elif args.report_to:
+            warnings.warn(
+                f"ParScale's figures will not reach {args.report_to}. For that, pass the trainer: "
+                "`trainer.add_callback(ParScaleCallback(trainer))`.",
+                stacklevel=1,
+            )
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
+        if self._monitor is None or not logs.keys() & {"loss", "train_loss"}:  # the latter closes a run
+            return
+        figures = self._monitor.read()
+        logs.update(figures)
+        state.log_history[-1].update(figures)  # the trainer has made its copy already
+        if figures.get("merge_entropy", 1) < _COLLAPSED_ENTROPY and not self._has_warned and args.process_index == 0:
+            self._has_warned = True
+            warnings.warn(
+                f"ParScale's merge has collapsed by step {state.global_step}: each token reads about one stream, at "
+                f"the cost of all (merge_entropy {figures['merge_entropy']:.3f}, top_stream_share "
+                f"{figures['top_stream_share']:.2f}). Start again with a lower `learning_rate`, from a model "
+                "converted with `parscale_damped_merge=True`.",
+                stacklevel=1,
+            )
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        if self._monitor is not None:
+            self._monitor.close()
+            self._monitor = None
