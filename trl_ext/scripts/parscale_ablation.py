@@ -18,20 +18,26 @@ from trl import SFTConfig, SFTTrainer
 from trl_ext import convert_to_parscale, freeze_pretrained
 from trl_ext.finite import StopOnNonFinite
 from trl_ext.loading import load_model
+from trl_ext.parscale.controls import isolate_streams, tie_streams
+from trl_ext.parscale.monitor import FIGURES, StreamMonitor
 from trl_ext.scripts.parser import Parser
 
 CROSS = {"enable_cross_attn": True, "enable_replica_rope": True, "parscale_cross_attn_layers": [10, 20]}
 # On SmolLM2-135M, each rank gives LoRA about as many trained parameters as the rows below it.
 VARIANTS: dict[str, dict[str, Any]] = {
     "lora-r6": {"r": 6},
+    "p2-tied": {"parscale_n": 2},
     "p2": {"parscale_n": 2},
     "p2-calibrated": {"parscale_n": 2, "parscale_prefix_gate": False},
     "lora-r12": {"r": 12},
+    "p2-self": {"parscale_n": 2, **CROSS},
     "p2-cross": {"parscale_n": 2, **CROSS},
     "p4": {"parscale_n": 4},
     "lora-r17": {"r": 17},
     "p4-cross": {"parscale_n": 4, **CROSS},
 }
+CONTROLS = {"p2-tied": tie_streams, "p2-self": isolate_streams}
+PAIRS = [("p2", "p2-tied"), ("p4", "p2-tied"), ("p4", "p2"), ("p2-cross", "p2-self")]
 
 
 @dataclass
@@ -46,6 +52,7 @@ class AblationArguments:
     learning_rate: float = field(default=2e-3, metadata={"help": "Peak rate for LoRA and calibrated prefixes."})
     gated_learning_rate: float = field(default=1e-2, metadata={"help": "Peak rate where gates have to open first."})
     cross_learning_rate: float = field(default=1e-3, metadata={"help": "Peak rate for cross attention's weights."})
+    parscale_damped_merge: bool = field(default=True, metadata={"help": "If false, use the published merge."})
     seed: int = field(default=42, metadata={"help": "Seeds the new weights and the order of the blocks."})
 
 
@@ -66,14 +73,24 @@ def block_losses(model: PreTrainedModel, blocks: torch.Tensor) -> torch.Tensor:
     ).cpu()
 
 
-def train(variant: dict[str, Any], blocks: torch.Tensor, tokenizer: Any, args: AblationArguments) -> PreTrainedModel:
+def change(losses: torch.Tensor, before: torch.Tensor) -> str:
+    """The mean difference, and its standard error over the blocks."""
+    return f"{(losses - before).mean():+.3f} ± {(losses - before).std() / len(losses) ** 0.5:.3f}"
+
+
+def train(row: str, blocks: torch.Tensor, tokenizer: Any, args: AblationArguments) -> PreTrainedModel:
     set_seed(args.seed)
+    variant = VARIANTS[row]
     model = load_model(args.model_name_or_path, role="model", dtype=torch.float32)
     if "r" in variant:
         lora = LoraConfig(r=variant["r"], lora_alpha=variant["r"], target_modules="all-linear", task_type="CAUSAL_LM")
         model = get_peft_model(model, lora)
     else:
-        model = freeze_pretrained(convert_to_parscale(model, **variant))
+        model = freeze_pretrained(
+            convert_to_parscale(model, parscale_damped_merge=args.parscale_damped_merge, **variant)
+        )
+    if row in CONTROLS:
+        CONTROLS[row](model)
     is_gated = getattr(model.config, "parscale_prefix_gate", False)
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     cross = [trained.pop(name) for name in list(trained) if "cross_replica" in name]
@@ -109,19 +126,26 @@ def main() -> None:
     (args,) = Parser(AblationArguments).read()
     if unknown := [name for name in args.variants if name not in VARIANTS]:
         raise ValueError(f"There are no variants {unknown}. Choose among {list(VARIANTS)}.")
-    variants = {name: VARIANTS[name] for name in args.variants}
     tokenizer = AutoTokenizer.from_pretrained(args.model_name_or_path)
     train_blocks = spread_blocks(args.train_file, tokenizer, args.length, args.steps)
     test_blocks = spread_blocks(args.test_file, tokenizer, args.length, args.test_blocks)
     base = block_losses(load_model(args.model_name_or_path, role="model", dtype=torch.float32), test_blocks)
 
-    print("| Variant | Trained parameters | Held-out loss | Change ± standard error over blocks | CPU seconds |")
-    print(f"| --- | --- | --- | --- | --- |\n| base | 0 | {base.mean():.3f} | | |", flush=True)
-    for name, variant in variants.items():
+    columns = ["Variant", "Trained parameters", "Held-out loss", "Change ± standard error over blocks", *FIGURES]
+    print(f"| {' | '.join(columns)} | CPU seconds |\n{'| --- ' * (len(columns) + 1)}|")
+    print(f"| base | 0 | {base.mean():.3f} | | | | | |", flush=True)
+    losses = {}
+    for name in args.variants:
         start = time.process_time()
-        model = train(variant, train_blocks, tokenizer, args)
+        model = train(name, train_blocks, tokenizer, args)
         seconds = time.process_time() - start
-        losses = block_losses(model, test_blocks)
-        change = f"{(losses - base).mean():+.3f} ± {(losses - base).std() / len(base) ** 0.5:.3f}"
-        trained = model.num_parameters(only_trainable=True)
-        print(f"| {name} | {trained:,} | {losses.mean():.3f} | {change} | {seconds:.0f} |", flush=True)
+        monitor = StreamMonitor(model) if "parscale_n" in VARIANTS[name] else None
+        losses[name] = block_losses(model, test_blocks)
+        cells = [name, f"{model.num_parameters(only_trainable=True):,}", f"{losses[name].mean():.3f}"]
+        cells.append(change(losses[name], base))
+        cells += [f"{figure:.3f}" for figure in monitor.read().values()] if monitor else [""] * len(FIGURES)
+        print(f"| {' | '.join(cells)} | {seconds:.0f} |", flush=True)
+    print()
+    for name, other in PAIRS:
+        if name in losses and other in losses:
+            print(f"- {name} against {other}: {change(losses[name], losses[other])}")

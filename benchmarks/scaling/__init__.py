@@ -1,0 +1,1 @@
+"""ParScale's scaling test: streams against parameters, from scratch, on paired seeds."""
