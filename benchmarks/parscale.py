@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-import trl_ext  # noqa: F401  (registers the ParScale models)
 from benchmarks.harness import Bench
+from trl_ext.parscale.monitor import StreamMonitor
 
 FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 # Family, FIELDS and vocabulary: SmolLM2-135M on the CPU, Qwen2.5-1.5B on a GPU.
@@ -20,7 +20,7 @@ SHAPES = {
 TRAINING = {"tiny": (1, 8), "cpu": (1, 128), "cuda": (2, 1024)}  # batch, length
 DECODING = {"tiny": (1, 4, 2), "cpu": (2, 48, 32), "cuda": (8, 128, 64)}  # batch, prompt, new tokens
 STREAMS = 4
-LAYOUTS = {"gated": True, "published layout": False}
+LAYOUTS = {"gated": {"parscale_prefix_gate": True, "parscale_damped_merge": True}, "published layout": {}}
 PEER = "the base model at P times the batch"
 
 
@@ -51,8 +51,9 @@ def decode(model: PreTrainedModel, batch: int, prompt: int, new: int) -> None:
 def beside_the_base(bench: Bench) -> None:
     """The base applies its LM head to P times as many rows, which counts in ParScale's favour."""
     base = random_model(bench)
-    for layout, gate in LAYOUTS.items():
-        model = random_model(bench, parscale_n=STREAMS, parscale_prefix_gate=gate)
+    for layout, fields in LAYOUTS.items():
+        model = random_model(bench, parscale_n=STREAMS, **fields)
+        StreamMonitor(model, training_only=True)  # what `ParScaleCallback` adds to each step
         for job, run, sizes in (("training", train_step, TRAINING), ("decoding", decode, DECODING)):
             batch, *lengths = sizes[bench.size]
             bench.compare(
@@ -69,7 +70,7 @@ def latency_at_batch_one(bench: Bench) -> None:
         return
     _, prompt, new = DECODING[bench.size]
     variants = {"P = 1": {"parscale_n": 1}}
-    variants |= {f"P = 8, {name}": {"parscale_n": 8, "parscale_prefix_gate": gate} for name, gate in LAYOUTS.items()}
+    variants |= {f"P = 8, {name}": {"parscale_n": 8, **fields} for name, fields in LAYOUTS.items()}
     runs = {name: partial(decode, random_model(bench, **fields), 1, prompt, new) for name, fields in variants.items()}
     peaks = {name: bench.peak_memory(run) for name, run in runs.items()}  # doubles as the warm-up
     rounds = [{name: 1000 * bench.time(run) / new for name, run in runs.items()} for _ in range(bench.repeats)]

@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("outputs/scaling"))
     parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--learning_rate", type=float, default=2e-2)
+    parser.add_argument("--learning_rate", type=float, default=1e-2)
     args = parser.parse_args()
     if args.seeds < 2 or args.steps < 1:
         parser.error("An interval needs at least two seeds, and a run at least one step.")

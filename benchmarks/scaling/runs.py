@@ -51,10 +51,9 @@ def characters(path: Path) -> Tensor:
 
 def build(name: str, seed: int) -> PreTrainedModel:
     """For one seed, all contenders of one width start from the same shared weights."""
-    fields = SHAPE | CONTENDERS[name]
-    base = LlamaForCausalLM(LlamaConfig(**{field: fields.pop(field) for field in SHAPE}))
+    base = LlamaForCausalLM(LlamaConfig(**SHAPE))
     set_seed(seed)
-    model = convert_to_parscale(base, from_scratch=True, parscale_n_tokens=4, **fields)
+    model = convert_to_parscale(base, from_scratch=True, parscale_n_tokens=4, **CONTENDERS[name])
     if name in CONTROLS:
         CONTROLS[name](model)
     return model
@@ -70,8 +69,6 @@ def run(name: str, seed: int, train: Tensor, test: Tensor, *, steps: int, learni
             per_device_train_batch_size=BATCH,
             learning_rate=learning_rate,
             warmup_steps=0.1,
-            weight_decay=0.1,
-            adam_beta2=0.95,
             seed=seed,
             use_cpu=True,
             remove_unused_columns=False,

@@ -35,7 +35,7 @@ def test_new_tensors_start_at_their_intended_scale(tiny_lm_path, gate, dtype):
         values = parameter.detach().float()
         if not parameter.requires_grad:
             continue
-        if name.endswith(("bias", "prefix_gate", "o_proj.weight")):
+        if name.endswith(("bias", "prefix_gate", "o_proj.weight", "aggregate_layer.2.weight")):
             assert not values.any(), name
         elif "layernorm" in name:
             assert (values == 1).all()
@@ -56,6 +56,20 @@ def test_the_base_is_left_as_it_was(gate):
     assert_close(base.state_dict(), before)
     assert base.training and base.config._attn_implementation == "sdpa" and not hasattr(base.config, "parscale_n")
     assert model.generation_config.repetition_penalty == 1.5
+
+
+@both_layouts
+def test_from_scratch_needs_only_a_config_and_pairs_the_shared_weights(tmp_path, gate):
+    tiny.causal_lm("qwen3", dtype="bfloat16").config.save_pretrained(tmp_path)
+    shape = {"intermediate_size": 48, "initializer_range": 0.3}
+    expected = tiny.causal_lm("qwen3", seed=5, **shape).state_dict()
+    for streams in (1, 3):
+        torch.manual_seed(5)
+        model = convert_to_parscale(
+            tmp_path, parscale_n=streams, from_scratch=True, parscale_prefix_gate=gate, **shape
+        )
+        assert_close({name: model.state_dict()[name] for name in expected}, expected, atol=0, rtol=0)
+        assert not model.config.name_or_path
 
 
 def test_quiet_keys_by_hand():

@@ -1,3 +1,4 @@
+import json
 import math
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
@@ -143,6 +145,30 @@ def test_the_recipe_trains_only_the_new_parameters(example, tiny_lm_path, capsys
     output = example(tiny_lm_path, "run", "--config", tiny.ROOT / "examples/recipes/parscale_cpu.yaml")
     assert "Sample" in capsys.readouterr().out
     assert_only_new_parameters_moved(output)
+
+
+def test_the_recipe_from_scratch_learns_and_logs_the_streams(example, tmp_path, capsys):
+    tiny.causal_lm().config.save_pretrained(tmp_path / "shape")
+    tiny.tokenizer().save_pretrained(tmp_path / "shape")
+    flags = ["--config", "parscale_scratch", "--logging_steps", 1, "--gradient_accumulation_steps", 1]
+    output = example(tmp_path / "shape", "run", *flags)
+    first, _, last = json.loads((output / "trainer_state.json").read_text())["log_history"][:3]
+    assert first["loss"] == pytest.approx(math.log(16), abs=0.1) and last["loss"] < first["loss"] - 0.1
+    assert (first["merge_entropy"], first["top_stream_share"]) == pytest.approx((1, 0.25))
+    assert "merge_entropy 1 " in capsys.readouterr().out
+    with pytest.raises(ValueError, match="freeze the random weights"):
+        example(tmp_path / "shape", "frozen", *flags, "--freeze_pretrained")
+
+
+def test_a_run_of_the_first_release_resumes_with_its_own_merge(example, tiny_lm_path):
+    flags = ["--parscale_n", 2, "--save_steps", 2]
+    output = example(tiny_lm_path, "run", *flags, "--parscale_damped_merge", "false")
+    expected = load_file(output / "model.safetensors")
+    config = json.loads((output / "converted/config.json").read_text())
+    del config["parscale_damped_merge"]
+    (output / "converted/config.json").write_text(json.dumps(config))
+    example(tiny_lm_path, "run", *flags, "--resume_from_checkpoint", output / "checkpoint-2")
+    assert_close(load_file(output / "model.safetensors"), expected)
 
 
 def test_the_example_continues_a_parscale_model_with_qlora(example, folder):

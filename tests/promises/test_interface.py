@@ -21,6 +21,8 @@ _BY_LONG_TERM = (
     "gamma teacher_mixed_alpha num_iterations kd_ratio length_normalization reward_scale reward_clip whiten_advantages"
 )
 CHANGED_DEFAULTS = [(name, None, "MiniLLMConfig minillm") for name in _BY_LONG_TERM.split()]
+_WITH_CONTROLS = "lora-r6 p2-tied p2 p2-calibrated lora-r12 p2-self p2-cross p4 lora-r17 p4-cross"
+CHANGED_DEFAULTS += [("variants", _WITH_CONTROLS.split(), "parscale_ablation")]
 
 
 def rows(release, table):

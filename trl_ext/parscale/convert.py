@@ -46,7 +46,8 @@ def convert_to_parscale(
         model: A causal LM, which is left as it was, or the name or path of one.
         parscale_n: The number of streams.
         from_scratch: Take only the architecture, with random weights that are float32 unless `dtype` is given. A
-            folder then needs only its `config.json`. For one seed, the shared weights are the same at every P.
+            folder then needs only its `config.json`, and `config_fields` may change the shape. For one seed, the
+            shared weights are the same at every P.
         **config_fields: Other fields of the ParScale config, such as `enable_cross_attn`; also `dtype`,
             `attn_implementation` and, with a name, `revision`. Without a `dtype`, the base keeps its own and the
             new weights are float32, so that small updates of them are not rounded away.
@@ -70,6 +71,7 @@ def convert_to_parscale(
     if from_scratch:
         loading["dtype"] = loading["dtype"] if one_dtype else torch.float32
         base_config = copy.deepcopy(base_config)
+        base_config.update({name: value for name, value in config_fields.items() if hasattr(base_config, name)})
         base_config.name_or_path = ""  # or TRL would take the weights there as the reference model
         base = AutoModelForCausalLM.from_config(base_config, dtype=loading["dtype"])
     elif from_path:

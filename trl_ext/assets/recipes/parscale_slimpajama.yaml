@@ -7,6 +7,7 @@ dataset_streaming: true
 output_dir: outputs/parscale-slimpajama
 parscale_n: 4
 parscale_n_tokens: 48
+# The reference's attention. Its merge, which can collapse onto one stream, is `parscale_damped_merge: false`.
 parscale_prefix_gate: false
 enable_cross_attn: true
 parscale_cross_attn_layers: [0, 6, 12, 18]
