@@ -1,5 +1,5 @@
 # ParScale from scratch: four streams through random weights, on 2.6B tokens with 8 GPUs. Give --dataset_name.
-# It has been run only on a CPU, with a small shape. The model gives only the shape and the tokenizer.
+# It has been run only for a few steps, on a CPU. The model gives only the shape and the tokenizer.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 from_scratch: true
 output_dir: outputs/parscale-scratch
