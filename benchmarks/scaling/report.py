@@ -47,7 +47,7 @@ def verdict_on_k(results: Results) -> str:
     draws = np.random.default_rng(0).integers(seeds, size=(2000, seeds))
     fits = [fit_k({name: [runs[seed] for seed in draw] for name, runs in results.items()}) for draw in draws]
     low, high = np.percentile(fits, [2.5, 97.5])
-    return f"k = {fit_k(results):.2f}, with a 95% bootstrap interval over the seeds of {low:.2f} to {high:.2f}."
+    return f"k = {fit_k(results):.2f}, with a 95% bootstrap interval over the seeds of {low:z.2f} to {high:.2f}."
 
 
 def table(results: Results) -> str:
