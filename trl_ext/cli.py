@@ -20,6 +20,7 @@ COMMANDS = {
     "ppo": "Optimise a reward with PPO",
     "editflow": "Adapt a model to insert, delete and substitute tokens",
     "editflow-sample": "Sample from an Edit Flows model, and watch the edits",
+    "editflow-brackets": "Train and score a writer of balanced brackets, from scratch",
     "editflow-repair": "Train and score a sentence repairer",
     "parscale": "Convert a model to ParScale and train it",
     "parscale-ablation": "Compare ParScale variants with LoRA",

@@ -1,8 +1,13 @@
 """Naive versions of the fast paths, for the tests and the benchmarks."""
 
-import torch
+from types import SimpleNamespace
 
+import torch
+from torch import nn
+
+from trl_ext import EditFlowModel
 from trl_ext.editflow.paths import DELETE, INSERT, SUBSTITUTE, allowed_edits
+from trl_ext.editflow.schedules import SCHEDULES
 
 
 def dense_loss(model, x_t, time, prompt_length, edits, weight):
@@ -66,3 +71,27 @@ def greedy_revision(model, prompt, draft, steps, threshold, guidance_scale=0.0):
                 edits.append((index, INSERT, int(token)))
         draft = apply_edits([None, *draft], edits)[1:]
     return draft
+
+
+class ExactRates(nn.Module):
+    """The best possible model of texts that repeat one token, with each of `lengths` equally likely."""
+
+    position_limit = None
+    generate = EditFlowModel.generate
+
+    def __init__(self, config, lengths):
+        super().__init__()
+        self.config, self.lengths = config, torch.tensor(lengths, dtype=torch.float64)
+
+    def forward(self, input_ids, attention_mask, time, prompt_length):
+        shown = (attention_mask.sum(1) - prompt_length)[:, None]
+        missing = self.lengths - shown
+        kappa = SCHEDULES[self.config.schedule].kappa(time.double()).clamp(max=1 - 1e-9)[:, None]
+        log_odds = (self.lengths + 1).lgamma() - (missing + 1).lgamma() + missing * (1 - kappa).log()
+        pending = (log_odds.masked_fill(missing < 0, -1e9).softmax(1) * missing.clamp(min=0)).sum(1, keepdim=True)
+        rates = torch.zeros(*input_ids.shape, 3)
+        rates[..., INSERT] = pending / (shown + 1)
+        return SimpleNamespace(log_rates=rates.clamp(min=1e-30).log(), features=rates)
+
+    def token_head(self, kind, features, row, position):
+        return torch.eye(self.config.num_tokens)[[7]].log().repeat(len(row), 1)

@@ -35,8 +35,8 @@ _UNUSED_SETTINGS = {
 class EditFlowConfig(SFTConfig):
     """Configuration of `EditFlowTrainer`. It extends TRL's `SFTConfig`.
 
-    `schedule`, `source` and `source_length` are saved with the model, which `generate` then follows. Left at
-    `None`, they keep the model's values: for a new model `"linear"`, `"empty"` and 128.
+    `schedule`, `source`, `source_length` and `propagation_rate` are saved with the model, which `generate` then
+    follows. Left at `None`, they keep the model's values: for a new model `"linear"`, `"empty"`, 128 and 0.
 
     Inherited fields that concern next-token prediction, such as `packing` and `loss_type`, are refused, and those
     with no effect here get a warning. `trust_remote_code` reaches only the tokenizer: a backbone is always one of
@@ -60,6 +60,8 @@ class EditFlowConfig(SFTConfig):
             or `"drop"` its row. A row whose prompt leaves no room is always dropped.
         lm_head_key (str | None): The backbone's LM head, when it is not the one that the model declares.
         from_scratch (bool): Take only the backbone's architecture, with random weights.
+        propagation_rate (float | None): Above 0, paths are localised: each edit spreads to its neighbours at this
+            many columns for each unit of time, so the model learns to write runs of tokens.
     """
 
     learning_rate: float = field(default=5e-5, metadata={"help": "The initial learning rate for AdamW."})
@@ -103,9 +105,13 @@ class EditFlowConfig(SFTConfig):
     from_scratch: bool = field(
         default=False, metadata={"help": "Take only the backbone's architecture, with random weights."}
     )
+    propagation_rate: float | None = field(
+        default=None,
+        metadata={"help": "Above 0, paths are localised: edits spread by this many columns for each unit of time."},
+    )
 
     def __post_init__(self) -> None:
-        check_flow(self.schedule, self.source, self.source_length)
+        check_flow(self)
         for name, choices in [("time_weighting", ("hazard", "uniform")), ("overlong_rows", ("cut", "drop"))]:
             if getattr(self, name) not in choices:
                 raise ValueError(f"Unknown `{name}` {getattr(self, name)!r}. Choose from: {', '.join(choices)}.")

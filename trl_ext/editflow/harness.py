@@ -20,7 +20,7 @@ from lm_eval.api.model import LM  # noqa: E402
 from lm_eval.api.registry import register_model  # noqa: E402
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text  # noqa: E402
 
-_SAMPLER_OPTIONS = ("steps", "top_k", "top_p", "guidance_scale")
+_SAMPLER_OPTIONS = ("steps", "top_k", "top_p", "guidance_scale", "corrector", "time_grid", "reuse_rates")
 
 
 @register_model("editflow")
@@ -32,8 +32,8 @@ class EditFlowLM(LM):
         tokenizer: A tokenizer or its name; by default the model's.
         batch_size: Prompts sampled together.
         device: Where to put a model that is loaded here.
-        **options: `steps`, `top_k`, `top_p` and `guidance_scale` for `generate`, which a task's `generation_kwargs`
-            override; the rest goes to `from_pretrained`.
+        **options: `steps`, `top_k`, `top_p`, `guidance_scale`, `corrector`, `time_grid` and `reuse_rates` for
+            `generate`, which a task's `generation_kwargs` override; the rest goes to `from_pretrained`.
     """
 
     def __init__(
@@ -104,9 +104,8 @@ class EditFlowLM(LM):
         return encode_string_prompt(self.tokenizer, context)
 
     def _generate(self, contexts: list[str], settings: dict[str, Any]) -> list[str]:
-        options = {"temperature": 0.0, **self.sampling, **normalize_gen_kwargs(settings)}
+        options = {**self.sampling, **normalize_gen_kwargs(settings)}
         stops, cap = options.pop("until"), options.pop("max_gen_toks")
-        del options["do_sample"]  # it has set the temperature
         prompts = [torch.tensor(self._encode(context), dtype=torch.long) for context in contexts]
         ids = pad_sequence(prompts, batch_first=True, padding_value=BLANK).to(self.model.device)
         output = self.model.generate(

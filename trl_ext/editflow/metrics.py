@@ -7,27 +7,29 @@ import torch.nn.functional as F
 from accelerate.utils import gather_object
 from torch import Tensor
 
-from trl_ext.editflow.paths import BLANK, EDIT_KINDS, PendingEdits
+from trl_ext.editflow.paths import BLANK, EDIT_KINDS, PathSample
 
 
 @torch.no_grad()
-def row_statistics(losses: Tensor, output: Any, edits: PendingEdits, allowed: Tensor, real: Tensor) -> Tensor:
-    """For each row: 1, its tokens, its loss, its -Σ log Q, then its pending and its predicted edits of each kind."""
+def row_statistics(losses: Tensor, output: Any, sample: PathSample, allowed: Tensor, overlong: Tensor) -> Tensor:
+    """For each row: 1, its tokens, loss, `overlong` counts, -Σ log Q, and pending and predicted edits of each kind."""
+    edits, tokens = sample.edits, (sample.x_t != BLANK).sum(1)
     of_edits = torch.cat([-output.token_log_probs[:, None], F.one_hot(edits.kind, len(EDIT_KINDS))], dim=1)
-    of_rows = of_edits.new_zeros(len(real), of_edits.shape[1]).index_add(0, edits.row, of_edits)
+    of_edits = of_edits * sample.edit_weight[:, None]  # as in the loss, or the rates would not come to match them
+    of_rows = of_edits.new_zeros(len(losses), of_edits.shape[1]).index_add(0, edits.row, of_edits)
     predicted = output.log_rates.exp().masked_fill(~allowed, 0).sum(1)
-    return torch.cat([torch.stack([torch.ones_like(losses), real.sum(1), losses], dim=1), of_rows, predicted], dim=1)
+    return torch.cat([torch.stack([torch.ones_like(losses), tokens, losses], dim=1), overlong, of_rows, predicted], 1)
 
 
 def figures(totals: Tensor) -> dict[str, float]:
     """From `row_statistics`, summed over rows."""
-    rows, _, loss, token_nll, *counts = totals.tolist()
+    rows, _, loss, cut, dropped, token_nll, *counts = totals.tolist()
     names = [f"{group}/{kind}" for group in ("pending", "predicted") for kind in EDIT_KINDS]
     found = {"loss": loss / rows} | {name: count / rows for name, count in zip(names, counts, strict=True)}
     substitutions, _, insertions = counts[:3]
     if substitutions + insertions:
         found["token_nll"] = token_nll / (substitutions + insertions)
-    return found
+    return found | ({"rows_cut": cut, "rows_dropped": dropped} if cut or dropped else {})
 
 
 class EvaluatedRows:

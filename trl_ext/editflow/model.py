@@ -1,5 +1,6 @@
 """One EditFlow model for every backbone."""
 
+import copy
 import math
 import re
 from contextlib import nullcontext, suppress
@@ -29,7 +30,6 @@ from trl_ext.editflow.llada import LLaDAConfig, LLaDAForMaskedLM
 from trl_ext.editflow.model_config import FLOW_FIELDS, EditFlowModelConfig
 from trl_ext.editflow.paths import INSERT, SUBSTITUTE, PendingEdits, pack
 from trl_ext.editflow.sampler import generate
-from trl_ext.editflow.schedules import SCHEDULES
 from trl_ext.shards import gathered
 from trl_ext.tokens import check_context, trained_context
 
@@ -132,25 +132,28 @@ class EditFlowModel(PreTrainedModel):
         The backbone takes `dtype`. Beside a pretrained one, the layers that are added stay in float32.
 
         Args:
-            path: A Hub name or a folder: LLaDA, a BERT-like masked LM, or a causal LM.
+            path: A Hub name or a folder: LLaDA, a BERT-like masked LM, or a causal LM. Or the config of one, such
+                as `LlamaConfig(...)`, which implies `from_scratch`.
             lm_head_key: The name of the LM head, where it is not the one that the model declares.
-            from_scratch: Take only the architecture, with random weights.
+            from_scratch: Take only the architecture, with random weights. `path` then needs only a config.
             check: Refuse a backbone whose own logits, on a few tokens, the new model does not give.
             **kwargs: Fields of `EditFlowModelConfig` such as `schedule` and
                 `source`, and arguments of `from_pretrained` such as `dtype`, `quantization_config` and
                 `distributed_config`.
         """
-        flow = {name: kwargs.pop(name) for name in FLOW_FIELDS if name in kwargs}
+        flow = {"prompt_dropout": 0.0} | {name: kwargs.pop(name) for name in FLOW_FIELDS if name in kwargs}
+        is_config = isinstance(path, PreTrainedConfig)
+        from_scratch = from_scratch or is_config
         distributed_config = kwargs.pop("distributed_config", None)
         hub = loading.hub_arguments(kwargs)
         backbone_config = _load_config(path, hub)
         if isinstance(backbone_config, EditFlowModelConfig):
             raise ValueError(f"{path} is an EditFlow model already. Load it with `AutoModel.from_pretrained`.")
-        if loading.is_adapter(path, **hub):
+        if not is_config and loading.is_adapter(path, **hub):
             raise ValueError(f"{path} is an adapter, and a backbone is a whole model. Run `trl-ext merge-lora` first.")
         auto_class = backbones.auto_class_for(backbone_config)
         config = EditFlowModelConfig(backbone_config=backbone_config, lm_head_key=lm_head_key, **flow)
-        if config.source == "masks" and config.mask_token_id is None:
+        if config.source == "masks" and config.mask_token_id is None and not is_config:
             with suppress(OSError, ValueError):  # no tokenizer: the check below names what is missing
                 tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False, **hub)
                 config.mask_token_id = tokenizer.mask_token_id
@@ -259,9 +262,8 @@ class EditFlowModel(PreTrainedModel):
 
     def _condition(self, input_ids: Tensor, time: Tensor | float, prompt_length: Tensor | int) -> Tensor:
         (rows, length), device = input_ids.shape, input_ids.device
-        # The best rates depend on time only through κ.
-        kappa = SCHEDULES[self.config.schedule].kappa(torch.as_tensor(time, device=device).float())
-        angles = kappa.reshape(-1, 1, 1) * torch.arange(1, TIME_FREQUENCIES + 1, device=device) * (math.pi / 2)
+        clock = self.config.path.clock(torch.as_tensor(time, device=device).float())
+        angles = clock.reshape(-1, 1, 1) * torch.arange(1, TIME_FREQUENCIES + 1, device=device) * (math.pi / 2)
         waves = torch.cat([angles.sin(), angles.cos()], dim=-1).expand(rows, length, -1)
         in_prompt = torch.arange(length, device=device) < torch.as_tensor(prompt_length, device=device).reshape(-1, 1)
         return self.conditioning(torch.cat([waves, in_prompt.expand(rows, length)[..., None]], dim=-1))
@@ -287,7 +289,8 @@ class EditFlowModel(PreTrainedModel):
 
 def load_model(path: Any, **kwargs: Any) -> Any:
     """Load a saved EditFlow model or adapter, or start one from a backbone."""
-    if not isinstance(_load_config(path, loading.hub_arguments(kwargs)), EditFlowModelConfig):
+    config = _load_config(path, loading.hub_arguments(kwargs))
+    if isinstance(path, PreTrainedConfig) or not isinstance(config, EditFlowModelConfig):
         return EditFlowModel.from_backbone(path, **kwargs)
     if kwargs.pop("from_scratch", False):
         raise ValueError(f"`from_scratch` needs a backbone, and {path} is an EditFlow model.")
@@ -305,6 +308,8 @@ def load_adapter_base(path: Any, config: EditFlowModelConfig, **kwargs: Any) -> 
 
 
 def _load_config(path: Any, hub: dict[str, Any]) -> PreTrainedConfig:
+    if isinstance(path, PreTrainedConfig):
+        return copy.deepcopy(path)  # a backbone changes its config
     fields, _ = PreTrainedConfig.get_config_dict(path, **hub)
     is_llada = fields.get("model_type") == LLaDAConfig.model_type
     return backbones.config_from(fields) if is_llada else loading.load_config(path, **hub)

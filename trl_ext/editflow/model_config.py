@@ -1,24 +1,30 @@
 """What a saved EditFlow model remembers: its backbone and the flow that it was trained on."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from trl_ext.editflow.backbone import config_from
-from trl_ext.editflow.paths import SOURCES
+from trl_ext.editflow.localised import LocalisedPath
+from trl_ext.editflow.paths import Path
 from trl_ext.editflow.schedules import SCHEDULES
+from trl_ext.editflow.sources import SOURCES, Source
 
-FLOW_FIELDS = ("schedule", "source", "source_length", "mask_token_id", "pad_token_id", "anchor_token_id")
+PATH_FIELDS = ("schedule", "source", "source_length", "propagation_rate")
+FLOW_FIELDS = (*PATH_FIELDS, "prompt_dropout", "mask_token_id", "pad_token_id", "anchor_token_id")
 
 
-def check_flow(schedule: str | None, source: str | None, source_length: int | None) -> None:
-    """Refuse unknown or senseless settings. `None` passes."""
-    for name, value, choices in [("schedule", schedule, SCHEDULES), ("source", source, SOURCES)]:
-        if value is not None and value not in choices:
+def check_flow(config: Any) -> None:
+    """Refuse unknown or senseless `PATH_FIELDS`. `None` passes."""
+    for name, choices in [("schedule", SCHEDULES), ("source", SOURCES)]:
+        if (value := getattr(config, name)) is not None and value not in choices:
             raise ValueError(f"Unknown `{name}` {value!r}. Choose from: {', '.join(choices)}.")
-    if source_length is not None and source_length < 1:
-        raise ValueError(f"`source_length` must be at least 1, got {source_length}. For none, use source='empty'.")
+    if (length := config.source_length) is not None and length < 1:
+        raise ValueError(f"`source_length` must be at least 1, got {length}. For none, use source='empty'.")
+    if not 0 <= (config.propagation_rate or 0) < math.inf:
+        raise ValueError(f"`propagation_rate` must be finite and at least 0, got {config.propagation_rate}.")
 
 
 class EditFlowModelConfig(PreTrainedConfig):
@@ -36,6 +42,8 @@ class EditFlowModelConfig(PreTrainedConfig):
         anchor_token_id (int | None): Stands for an absent or dropped prompt, because an insertion needs a token
             on its left. The trainer sets it from the tokenizer.
         logit_cap (float | None): The backbone's soft cap on its logits, as Gemma 2 has, for both token heads.
+        propagation_rate (float): Above 0, the model was trained on localised paths.
+        prompt_dropout (float | None): The largest that the model was trained with; `None` when unknown.
     """
 
     model_type = "editflow"
@@ -54,18 +62,29 @@ class EditFlowModelConfig(PreTrainedConfig):
     eos_token_id: int | list[int] | None = None
     anchor_token_id: int | None = None
     logit_cap: float | None = None
+    propagation_rate: float = 0.0
+    prompt_dropout: float | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.backbone_config is None:
             raise ValueError("An EditFlow model needs a `backbone_config`. Start with `EditFlowModel.from_backbone`.")
         if isinstance(self.backbone_config, dict):
             self.backbone_config = config_from(self.backbone_config)
-        check_flow(self.schedule, self.source, self.source_length)
+        check_flow(self)
         for name in ("mask_token_id", "pad_token_id", "eos_token_id"):
             if getattr(self, name) is None:
                 setattr(self, name, getattr(self.backbone_config, name, None))
         kwargs.setdefault("attn_implementation", self.backbone_config._attn_implementation)
         super().__post_init__(**kwargs)
+
+    @property
+    def start(self) -> Source:
+        return SOURCES[self.source](self.source_length, self.mask_token_id)
+
+    @property
+    def path(self) -> Path:
+        schedule = SCHEDULES[self.schedule]
+        return LocalisedPath(schedule, self.propagation_rate) if self.propagation_rate else Path(schedule)
 
     @property
     def num_tokens(self) -> int:

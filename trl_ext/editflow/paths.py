@@ -1,18 +1,16 @@
-"""The path from a source x0 to a target x1: alignment, the sequence x_t between them, and the edits still pending."""
+"""The path from a source x0 to a target x1: the sequence x_t between them, and the edits still pending."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from rapidfuzz.distance import Levenshtein
 from torch import Tensor
 
-from trl_ext.editflow.schedules import MAX_TIME, SCHEDULES
+from trl_ext.editflow.schedules import MAX_TIME, Schedule
 
-SOURCES = ("empty", "masks", "random", "draft")
 EDIT_KINDS = ("substitute", "delete", "insert")
 SUBSTITUTE, DELETE, INSERT = range(3)
 BLANK = -1  # a gap in an alignment, or padding; never reaches the model
@@ -28,61 +26,17 @@ class PendingEdits(NamedTuple):
     token: Tensor
 
 
-def align_ends(source: list[int], target: list[int]) -> tuple[list[int], list[int]]:
-    """Pad the shorter sequence with blanks on the left, which is a cheapest alignment when they share no token."""
-    width = max(len(source), len(target))
-    return [BLANK] * (width - len(source)) + source, [BLANK] * (width - len(target)) + target
-
-
-def align_draft(draft: list[int], target: list[int]) -> tuple[list[int], list[int]]:
-    """Insert blanks so that the columns that differ are as few as the edit distance."""
-    z0: list[int] = []
-    z1: list[int] = []
-    for block in Levenshtein.opcodes(draft, target):
-        old, new = align_ends(draft[block.src_start : block.src_end], target[block.dest_start : block.dest_end])
-        z0 += old
-        z1 += new
-    return z0, z1
-
-
-@dataclass
-class EditFlowCollator:
-    """Align each row's source with its completion. The prompt stays out of the search, so no edit lands in it.
-
-    Returns the alignments `z0` and `z1`, padded with blanks, with `prompt_length` and `row_id` for each row.
-    """
-
-    source: str
-    source_length: int = 0
-    mask_token_id: int | None = None
-
-    def align(self, row: dict[str, Any]) -> tuple[list[int], list[int]]:
-        if self.source == "draft":
-            return align_draft(row["draft_ids"], row["completion_ids"])
-        token = self.mask_token_id if self.source == "masks" else RANDOM
-        start: list[Any] = [] if self.source == "empty" else [token] * self.source_length
-        return align_ends(start, row["completion_ids"])
-
-    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
-        aligned = [[row["prompt_ids"] + tail for tail in self.align(row)] for row in rows]
-        z = np.full((2, len(rows), max(len(z0) for z0, _ in aligned)), BLANK, dtype=np.int64)
-        for index, pair in enumerate(aligned):
-            z[:, index, : len(pair[0])] = pair
-        return {
-            "z0": torch.from_numpy(z[0]),
-            "z1": torch.from_numpy(z[1]),
-            "prompt_length": torch.tensor([len(row["prompt_ids"]) for row in rows]),
-            "row_id": torch.tensor([row["row_id"] for row in rows]),
-        }
-
-
-def row_noise(key: Sequence[int], row_ids: Tensor, width: int) -> Tensor:
-    """Uniform numbers of shape (rows, width, 2) that depend on `key`, the row's id and the column alone.
+def row_noise(key: Sequence[int], row_ids: Tensor, width: int, depth: int) -> Tensor:
+    """Uniform numbers of shape (rows, width, depth) that depend on `key`, the row's id and the column alone.
 
     A row thus meets the same noise whatever its batch, padding or process, and after a resume.
     """
-    draws = [np.random.default_rng([*key, row]).random((width, 2), dtype=np.float32) for row in row_ids.tolist()]
+    draws = [np.random.default_rng([*key, row]).random((width, depth), np.float32) for row in row_ids.tolist()]
     return torch.from_numpy(np.stack(draws)).to(row_ids.device)
+
+
+def draw_random_tokens(z0: Tensor, noise: Tensor, num_tokens: int) -> Tensor:
+    return torch.where(z0 == RANDOM, (noise.double() * num_tokens).long(), z0)
 
 
 def drop_prompts(z: Tensor, prompt_length: Tensor, dropped: Tensor, anchor_token_id: int) -> Tensor:
@@ -118,27 +72,66 @@ def allowed_edits(attention_mask: Tensor, prompt_length: Tensor) -> Tensor:
     return torch.stack([offset >= 0, offset >= 0, offset >= -1], dim=-1) & attention_mask[..., None]
 
 
+@dataclass(frozen=True)
+class Path:
+    """Each column of an alignment is done by time t with probability κ(t), whatever the others do.
+
+    An edit's real rate is `rate_scale(t)` · λ, where λ is the network's output.
+    """
+
+    schedule: Schedule
+    draws_per_column: ClassVar[int] = 2  # the second picks a random source's token
+    rates_count_edits: ClassVar[bool] = True  # λ is the expected number of pending edits
+
+    def clock(self, time: Tensor) -> Tensor:
+        """What the network is told of time. The best rates depend on it only through κ."""
+        return self.schedule.kappa(time)
+
+    def rate_scale(self, time: Tensor) -> Tensor:
+        return self.schedule.hazard(time)
+
+    def draw(self, noise: Tensor, time: Tensor, in_completion: Tensor) -> tuple[Tensor, Tensor]:
+        """Which columns are done, and each column's own rate over `rate_scale`. Both have shape (rows, columns)."""
+        return noise[..., 0] < self.schedule.kappa(time)[:, None], torch.ones_like(noise[..., 0])
+
+    def step_chance(self, start: Tensor, end: Tensor) -> Tensor:
+        """An edit happens between these times with this chance times λ."""
+        before, after = self.schedule.kappa(start), self.schedule.kappa(end)
+        return (after - before) / (1 - before).clamp(min=1e-15)
+
+    def advance(self, time: Tensor, share: Tensor | float) -> Tensor:
+        """The time at which this share of the remaining way is covered."""
+        kappa = self.schedule.kappa(time)
+        return self.schedule.inverse((kappa + share * (1 - kappa)).clamp(max=1))
+
+    def reach(self, time: Tensor, chance: Tensor) -> Tensor:
+        """How far a step can go without its `step_chance` passing `chance`."""
+        return self.advance(time, chance)
+
+
 class PathSample(NamedTuple):
     x_t: Tensor  # padded with blanks
     time: Tensor
     prompt_length: Tensor
     edits: PendingEdits
+    edit_weight: Tensor
 
 
 def sample_path(
     batch: dict[str, Tensor], key: Sequence[int], config: Any, prompt_dropout: float = 0.0, time: Tensor | None = None
 ) -> PathSample:
-    """Draw t for each row of a collated batch, unless given, and switch each column to z1 with probability κ(t)."""
-    z0, z1, prompt_length = batch["z0"], batch["z1"], batch["prompt_length"]
-    noise = row_noise(key, batch["row_id"], 1 + z0.shape[1])
+    """Draw t for each row of a collated batch, unless given, and switch the columns that are done by then to z1."""
+    z0, z1, prompt_length, path = batch["z0"], batch["z1"], batch["prompt_length"], config.path
+    noise = row_noise(key, batch["row_id"], 1 + z0.shape[1], path.draws_per_column)
     for_row, for_column = noise[:, 0], noise[:, 1:]
     if time is None:
         time = for_row[:, 0] * MAX_TIME
-    z0 = torch.where(z0 == RANDOM, (for_column[..., 1].double() * config.num_tokens).long(), z0)
-    z_t = torch.where(for_column[..., 0] < SCHEDULES[config.schedule].kappa(time)[:, None], z1, z0)
+    after_prompt = torch.arange(z0.shape[1], device=z0.device) >= prompt_length[:, None]
+    done, weight = path.draw(for_column, time, after_prompt & ((z0 != BLANK) | (z1 != BLANK)))
+    z_t = torch.where(done, z1, draw_random_tokens(z0, for_column[..., 1], config.num_tokens))
     if prompt_dropout:
         dropped = for_row[:, 1] < prompt_dropout
         z_t, z1 = (drop_prompts(z, prompt_length, dropped, config.anchor_token_id) for z in (z_t, z1))
         prompt_length = prompt_length.masked_fill(dropped, 1)
     (x_t,) = pack(z_t != BLANK, z_t)
-    return PathSample(x_t, time, prompt_length, pending_edits(z_t, z1))
+    return PathSample(x_t, time, prompt_length, pending_edits(z_t, z1), weight[z_t != z1])

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from trl_ext.editflow.model_config import EditFlowModelConfig
-from trl_ext.editflow.paths import BLANK, EditFlowCollator
+from trl_ext.editflow.sources import Row
 from trl_ext.tokens import encode_prompt, encode_row, special_ends
 
-Row = dict[str, Any]
 _PROBE = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
 
 
@@ -37,7 +35,6 @@ class RowEncoder:
     """Encodes a row. Its prompt gets exactly the tokens that a user will pass to `generate`."""
 
     tokenizer: PreTrainedTokenizerBase
-    collator: EditFlowCollator
     config: EditFlowModelConfig
     max_length: int | None
     text_column: str
@@ -49,7 +46,7 @@ class RowEncoder:
     def __call__(self, row: Row, index: int) -> Row:
         prompt, completion = self._split(row)
         encoded: Row = {"prompt_ids": prompt or [self.config.anchor_token_id], "completion_ids": completion}
-        if self.collator.source == "draft":
+        if self.config.start.in_row:
             encoded["draft_ids"] = self._draft(row)
         for name, ids in encoded.items():
             self.config.check_token_ids(ids, name)
@@ -108,14 +105,10 @@ class RowEncoder:
 
     def _fit(self, row: Row) -> Row:
         """Cut the row so that no x_t passes `max_length`, and say whether it was `cut` and whether it now `fits`."""
-        z0, z1 = self.collator.align(row)
-        room = len(z0) + 1 if self.max_length is None else self.max_length - len(row["prompt_ids"])
-        cut = len(z0) > room
-        if self.collator.source != "draft":
-            row["completion_ids"] = row["completion_ids"][: max(room, 0)]
-            z0, _ = self.collator.align(row)
-        while self.collator.source == "draft" and len(z0) > room > 0:  # a cut pair may align more widely
-            row["draft_ids"], row["completion_ids"] = ([t for t in z[:room] if t != BLANK] for z in (z0, z1))
-            z0, z1 = self.collator.align(row)
-        length = len(row["prompt_ids"]) + len(z0)
-        return row | {"cut": cut, "fits": max(len(z0), 1) <= room, self.length_column: length}
+        source = self.config.start
+        width = len(source.align(row)[0])
+        room = width + 1 if self.max_length is None else self.max_length - len(row["prompt_ids"])
+        if cut := width > room:
+            row = source.cut(row, room)
+            width = len(source.align(row)[0])
+        return row | {"cut": cut, "fits": max(width, 1) <= room, self.length_column: len(row["prompt_ids"]) + width}

@@ -3,15 +3,13 @@
 import os
 import warnings
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 import torch
-from accelerate.logging import get_logger
 from datasets import Dataset
 from peft import PeftConfig, PeftModel
 from torch import Tensor
-from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, TrainerCallback, set_seed
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedTokenizerBase, TrainerCallback, set_seed
 from trl import SFTTrainer
 
 from trl_ext.arguments import Rows, load_tokenizer
@@ -21,18 +19,16 @@ from trl_ext.editflow.config import EditFlowConfig
 from trl_ext.editflow.loss import edit_flow_loss
 from trl_ext.editflow.metrics import EvaluatedRows, figures, row_statistics
 from trl_ext.editflow.model import ADDED_MODULES, EditFlowModel, load_model
-from trl_ext.editflow.paths import BLANK, EditFlowCollator, allowed_edits, pad_to_multiple, sample_path
+from trl_ext.editflow.model_config import PATH_FIELDS
+from trl_ext.editflow.overlong import StreamCounts, keep_fitting
+from trl_ext.editflow.paths import BLANK, allowed_edits, pad_to_multiple, sample_path
 from trl_ext.editflow.rows import RowEncoder, spurious_header_length
-from trl_ext.editflow.schedules import SCHEDULES
+from trl_ext.editflow.sources import EditFlowCollator
 from trl_ext.finite import StopOnNonFinite, require_finite
 from trl_ext.loading import require_trainable
 from trl_ext.parallel import check_parallelism
 from trl_ext.quantization import keep_4bit_trainable
 from trl_ext.shards import is_sharded
-
-logger = get_logger(__name__)
-
-STREAM_PREVIEW = 1000  # a stream is refused if none of its first rows, this many, fits
 
 
 class EditFlowTrainer(ResumeMixin, SFTTrainer):
@@ -40,6 +36,7 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
 
     Args:
         model: An `EditFlowModel`, or the name or path of one or of a backbone. A saved adapter trains on.
+            A backbone's config, such as `LlamaConfig(...)`, starts from scratch.
         args: The settings.
         train_dataset: Rows with `messages`, with `prompt` and `completion`, with `text`, or with `prompt_ids` and
             `completion_ids`. Under `source="draft"` they also hold a `draft` string or `draft_ids`.
@@ -69,7 +66,7 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
 
     def __init__(
         self,
-        model: str | os.PathLike | EditFlowModel | PeftModel,
+        model: str | os.PathLike | PreTrainedConfig | EditFlowModel | PeftModel,
         args: EditFlowConfig | None = None,
         train_dataset: Rows | None = None,
         eval_dataset: Rows | dict[str, Rows] | None = None,
@@ -92,16 +89,17 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
         self._position_limit = network.position_limit
         _settle_flow(self._flow, args, processing_class)
 
+        self._stream_counts = StreamCounts()
         init_kwargs, args.model_init_kwargs = args.model_init_kwargs, None  # the parent would call them ignored
         try:
             super().__init__(
                 model=network,
                 args=args,
-                data_collator=self._collator(),
+                data_collator=EditFlowCollator(self._flow.start),
                 train_dataset=train_dataset,
                 eval_dataset=eval_dataset,
                 processing_class=processing_class,
-                callbacks=[StopOnNonFinite("the EditFlow model"), *(callbacks or [])],
+                callbacks=[StopOnNonFinite("the EditFlow model"), self._stream_counts, *(callbacks or [])],
                 optimizers=optimizers,
                 optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
                 peft_config=peft_config and with_new_modules(peft_config, network, revision),
@@ -117,9 +115,6 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
         self._batch_tokens = 0.0
         self._evaluated = EvaluatedRows()
 
-    def _collator(self) -> EditFlowCollator:
-        return EditFlowCollator(self._flow.source, self._flow.source_length, self._flow.mask_token_id)
-
     def _prepare_dataset(
         self,
         dataset: Rows,
@@ -134,7 +129,6 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
         max_length = min(filter(None, [args.max_length, self._position_limit]), default=None)
         encode = RowEncoder(
             tokenizer=processing_class,
-            collator=self._collator(),
             config=self._flow,
             max_length=max_length,
             text_column=args.dataset_text_field,
@@ -147,29 +141,15 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
         first: dict[str, Any] = next(iter(dataset), {})
         columns = list(encode(first, 0))  # also fails now, and not mid-run, on a stream of unusable rows
         options = {"num_proc": args.dataset_num_proc} if isinstance(dataset, Dataset) else {}
-        may_cut = args.overlong_rows == "cut"
         with args.main_process_first(desc="encoding rows"):
             unused = [name for name in first if name not in columns]
             encoded = dataset.map(encode, with_indices=True, remove_columns=unused, **options)
-            kept = encoded.filter(lambda fits, cut: fits and (may_cut or not cut), input_columns=["fits", "cut"])
-        if isinstance(kept, Dataset):
-            cut, dropped = sum(kept["cut"]), len(encoded) - len(kept)
-            summary = f"{dataset_name}: of {len(encoded)} rows, {cut} were cut and {dropped} dropped"
-            summary += f" to fit {max_length} tokens" if max_length else ""
-            if not len(kept):
-                raise ValueError(f"{summary}, which leaves none. Raise `max_length` or lower `source_length`.")
-            (logger.warning if cut or dropped else logger.info)(f"{summary}.")
-        elif max_length is not None:
-            if not any(row["fits"] and (may_cut or not row["cut"]) for row in islice(encoded, STREAM_PREVIEW)):
-                raise ValueError(
-                    f"{dataset_name}: none of the stream's first rows fits {max_length} tokens. "
-                    "Raise `max_length` or lower `source_length`."
-                )
-            logger.warning(f"{dataset_name}: overlong_rows={args.overlong_rows!r} is applied to the stream uncounted.")
+            kept = keep_fitting(encoded, args.overlong_rows == "cut", max_length, dataset_name)
         return kept.shuffle(seed=args.seed) if args.shuffle_dataset else kept
 
     def _set_signature_columns_if_needed(self) -> None:
-        self._signature_columns = ["prompt_ids", "completion_ids", "draft_ids", "row_id", self.args.length_column_name]
+        ids = ["prompt_ids", "completion_ids", "draft_ids"]
+        self._signature_columns = [*ids, "row_id", "overlong", self.args.length_column_name]
 
     def _get_num_items_in_batch(self, batch_samples: list[dict[str, Tensor]], device: torch.device) -> Tensor:
         """Rows for each process in this optimiser step, on average, since their gradients are averaged too."""
@@ -185,20 +165,21 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
     ) -> Any:
         args, training = self.args, self.model.training
         key = (args.seed, self.state.global_step + 1 if training else 0)
-        x_t, time, prompt_length, edits = sample_path(inputs, key, self._flow, args.prompt_dropout if training else 0)
+        sample = sample_path(inputs, key, self._flow, args.prompt_dropout if training else 0)
+        x_t, time, prompt_length, edits, edit_weight = sample
         x_t = pad_to_multiple(x_t, args.pad_to_multiple_of)
         real = x_t != BLANK
         output = model(
             input_ids=x_t.clamp(min=0), attention_mask=real, time=time, prompt_length=prompt_length, edits=edits
         )
         if args.time_weighting == "hazard":
-            weight = SCHEDULES[self._flow.schedule].hazard(time).clamp(max=args.max_time_weight)
+            weight = self._flow.path.rate_scale(time).clamp(max=args.max_time_weight)
         else:
             weight = torch.ones_like(time)
         allowed = allowed_edits(real, prompt_length)
         token_log_probs = args.token_loss_weight * output.token_log_probs
-        losses = edit_flow_loss(output.log_rates, token_log_probs, edits, allowed, weight)
-        statistics = row_statistics(losses, output, edits, allowed, real)
+        losses = edit_flow_loss(output.log_rates, token_log_probs, edits, allowed, weight, edit_weight)
+        statistics = row_statistics(losses, output, sample, allowed, inputs["overlong"])
         if not training:
             self._evaluated.add(inputs, statistics)
         else:
@@ -212,6 +193,7 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
         totals = self.accelerator.gather(statistics.sum(0, keepdim=True)).sum(0).cpu().double()
         self._batch_tokens = int(totals[1]) / self.args.world_size
         self.state.num_input_tokens_seen += int(totals[1])  # saved with a checkpoint
+        self._stream_counts.add(figures(totals))
         metrics = self._metrics["train"]
         self._totals: Tensor = self._totals + totals if metrics else totals
         logged = figures(self._totals) | {"num_tokens": self.state.num_input_tokens_seen}
@@ -249,7 +231,7 @@ def _open_model(model: Any, args: EditFlowConfig, quantization_config: Any) -> A
     if twice := loading.keys() & (args.model_init_kwargs or {}).keys():
         raise ValueError(f"{sorted(twice)} is also set in `model_init_kwargs`. Set it once.")
     loading |= args.model_init_kwargs or {}
-    if isinstance(model, str | os.PathLike):
+    if isinstance(model, str | os.PathLike | PreTrainedConfig):
         set_seed(args.seed)
         return load_model(model, **{"dtype": torch.float32} | loading)
     if not isinstance(model.get_base_model() if isinstance(model, PeftModel) else model, EditFlowModel):
@@ -263,10 +245,11 @@ def _settle_flow(config: Any, args: EditFlowConfig, tokenizer: PreTrainedTokeniz
     """Write the trainer's settings and the tokenizer's ids into the model's config, where `generate` reads them."""
     if len(tokenizer) > config.num_tokens:
         raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, and the model only {config.num_tokens}.")
-    for name in ("schedule", "source", "source_length"):
+    for name in PATH_FIELDS:
         if getattr(args, name) is not None:
             setattr(config, name, getattr(args, name))
-    if args.source_length is not None and config.source not in ("masks", "random"):
+    config.prompt_dropout = max(config.prompt_dropout or 0.0, args.prompt_dropout)
+    if args.source_length is not None and not config.start.has_length:
         raise ValueError(f"`source_length` counts masks or random tokens, and the source is {config.source!r}.")
     starts = [tokenizer.bos_token_id, tokenizer.cls_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id]
     for name, choices in [

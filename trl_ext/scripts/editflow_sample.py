@@ -24,7 +24,7 @@ class SampleArguments:
         default=None, metadata={"help": "A marker in the drafts: fill its places, and keep the rest as it is."}
     )
     gap_length: int = field(default=8, metadata={"help": "Masks in each gap, for a model trained on masks."})
-    steps: int | None = field(default=None, metadata={"help": "Forward passes: 128, or 4 when greedy."})
+    steps: int | None = field(default=None, metadata={"help": "At most this many passes: 128, or 4 when greedy."})
     max_new_tokens: int | None = field(default=None, metadata={"help": "The longest completion."})
     temperature: float = field(default=1.0, metadata={"help": "For the choice of tokens; 0 takes the likeliest."})
     top_k: int = field(default=0, metadata={"help": "Choose among this many tokens; 0 for all."})
@@ -32,6 +32,10 @@ class SampleArguments:
     guidance_scale: float = field(default=0.0, metadata={"help": "Needs a model trained with prompt_dropout."})
     greedy: bool = field(default=False, metadata={"help": "Make only the edits that are likely to help."})
     threshold: float = field(default=0.5, metadata={"help": "Lower it for more greedy edits."})
+    corrector: float = field(default=0.0, metadata={"help": "Withdraw and redraw tokens; needs an empty source."})
+    time_grid: str = field(default="adaptive", metadata={"help": "Or 'uniform', for equal steps of time."})
+    reuse_rates: bool = field(default=True, metadata={"help": "Skip the passes of finished and unchanged rows."})
+    num_return_sequences: int = field(default=1, metadata={"help": "Samples for each prompt."})
     gif: str | None = field(default=None, metadata={"help": "Write the edits to this GIF file."})
     fps: float = field(default=16, metadata={"help": "Frames a second, in the terminal and the GIF."})
     dtype: str = field(default="auto", metadata={"help": "The type to load the weights in."})
@@ -80,7 +84,8 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model_name_or_path)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = load_model(args.model_name_or_path, AutoModel, role="model", dtype=args.dtype, device_map=device)
-    names = ("steps", "max_new_tokens", "temperature", "top_k", "top_p", "guidance_scale", "greedy", "threshold")
+    names = ["steps", "max_new_tokens", "temperature", "top_k", "top_p", "guidance_scale", "greedy", "threshold"]
+    names += ["corrector", "time_grid", "reuse_rates", "num_return_sequences"]
     output = model.generate(
         **{name: tensor.to(device) for name, tensor in encode_prompts(args, tokenizer).items()},
         **encode_drafts(args, tokenizer, model.config),

@@ -1,0 +1,37 @@
+"""The corrector: step too far forward, then back. From an empty source, going back only deletes tokens at random."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trl_ext.editflow.paths import Path
+from trl_ext.editflow.sampler.grids import Step
+
+LONGEST_JUMP = 0.5  # of the remaining way, so that the overshoot dies out in the last steps
+
+
+def check_corrector(config: Any, has_drafts: bool, greedy: bool) -> None:
+    """Refuse wherever the way back has no closed form."""
+    for applies, reason in [
+        (not config.start.only_inserts, f"this model's source is {config.source!r}"),
+        (config.propagation_rate, "this model was trained on localised paths, whose tokens come in runs"),
+        (has_drafts, "`draft_ids` are given"),
+        (greedy, "`greedy` follows no path"),
+    ]:
+        if applies:
+            raise ValueError(f"`corrector` needs a plain path from an empty source, and {reason}.")
+
+
+def overshoot(path: Path, time: Tensor, step: Step, strength: float) -> tuple[Tensor, Tensor]:
+    """The `step_chance` of a move 1 + `strength` times as long in κ, and each token's chance of then being withdrawn."""
+    share = ((1 + strength) * path.step_chance(time, step.end)).clamp(max=LONGEST_JUMP)
+    beyond = torch.minimum(path.advance(time, share), step.furthest).maximum(step.end)
+    return path.step_chance(time, beyond), 1 - path.schedule.kappa(step.end) / path.schedule.kappa(beyond)
+
+
+def withdraw(fired: Tensor, chance: Tensor, noise: Tensor) -> Tensor:
+    """Fold the way back into a step's edits: an old token is deleted, and a new one is never inserted."""
+    old, new = (noise < chance[:, None, None]).unbind(-1)
+    substituted, deleted, inserted = fired.unbind(-1)
+    return torch.stack([substituted & ~old, deleted | old, inserted & ~new], dim=-1)

@@ -1,0 +1,37 @@
+"""Time grids: where a sampler's step ends. Times are float64, one for each row."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trl_ext.editflow.paths import Path
+
+GAP_CHANCE = 0.5  # while there are steps to spare, no gap gets a larger chance of an insertion
+EASING = 2.0
+
+
+class Step(NamedTuple):
+    end: Tensor
+    furthest: Tensor  # a forward move beyond this would lose insertions
+
+
+def uniform(path: Path, time: Tensor, steps_left: int, fullest_gap: Tensor) -> Step:
+    """Equal steps of t."""
+    return Step(time + (1 - time) / steps_left, torch.ones_like(time))
+
+
+def adaptive(path: Path, time: Tensor, steps_left: int, fullest_gap: Tensor) -> Step:
+    """Steps of κ that shrink towards the end, where no later step can mend a clash between simultaneous edits.
+
+    A step makes at most one insertion in each gap, so it is also cut short while the row's `fullest_gap`, its largest
+    insertion rate, holds many tokens. It still grows that gap fast enough to fill it in the steps that are left.
+    """
+    if steps_left == 1:
+        return uniform(path, time, steps_left, fullest_gap)
+    growth = ((1 + fullest_gap) ** (1 / steps_left) - 1).clamp(min=GAP_CHANCE)
+    furthest = path.reach(time, growth / fullest_gap.clamp(min=1e-6))
+    return Step(torch.minimum(path.advance(time, 1 - (1 - 1 / steps_left) ** EASING), furthest), furthest)
+
+
+TIME_GRIDS = {"adaptive": adaptive, "uniform": uniform}

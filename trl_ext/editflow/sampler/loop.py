@@ -1,0 +1,191 @@
+"""`generate`: start each row from its source, take the steps, and gather the result."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from trl_ext.editflow.history import Edit, EditHistory
+from trl_ext.editflow.paths import BLANK, DELETE, EDIT_KINDS, RANDOM, draw_random_tokens
+from trl_ext.editflow.sampler.canvas import Canvas, Spans
+from trl_ext.editflow.sampler.draws import Draws
+from trl_ext.editflow.sampler.options import Options, check_neutral
+from trl_ext.editflow.sampler.reader import Reader, padding_of, read_prompts
+from trl_ext.editflow.sampler.steps import Revision, Walk
+
+DEFAULT_STEPS = 128
+DEFAULT_GREEDY_STEPS = 4
+DEFAULT_POSITION_LIMIT = 2048
+TOLERATED_LOSS = 0.1  # the share of their tokens that the samples may lose, for lack of steps, without a warning
+
+
+@dataclass
+class EditFlowGeneration(ModelOutput):
+    """`sequences`, a `completion_mask` over the part after the prompts, and one `EditHistory` for each row."""
+
+    sequences: Tensor
+    completion_mask: Tensor | None = None
+    history: list[EditHistory] | None = None
+
+
+@torch.no_grad()
+def generate(
+    self: Any,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    steps: int | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = 1.0,
+    top_k: int | None = 0,
+    top_p: float | None = 1.0,
+    guidance_scale: float = 0.0,
+    draft_ids: list[list[int]] | None = None,
+    frozen_spans: Spans | None = None,
+    greedy: bool = False,
+    threshold: float = 0.5,
+    return_dict_in_generate: bool = False,
+    token_type_ids: Tensor | None = None,
+    do_sample: bool | None = None,
+    num_return_sequences: int = 1,
+    generator: torch.Generator | None = None,
+    corrector: float = 0.0,
+    time_grid: str = "adaptive",
+    reuse_rates: bool = True,
+    pad_token_id: int | None = None,
+    **neutral: Any,
+) -> Any:
+    """Edit each row's source into a completion, with the path and source that the model was trained on.
+
+    Args:
+        input_ids: The prompts, shape (rows, length), padded on either side. They are never edited.
+        attention_mask: Zero at padding.
+        steps: 128 by default, or 4 when `greedy`. Each takes at most one forward pass, and makes at most one
+            insertion in each gap.
+        max_new_tokens: The longest completion. By default, whatever fits the backbone's positions.
+        temperature: For the choice of tokens. At 0 the likeliest is taken; which edits happen is still random.
+        top_k: Choose among this many tokens; 0 for all.
+        top_p: Choose among the likeliest tokens that make up this probability.
+        guidance_scale: g in λ = λ_prompt^(1 + g) · λ_no_prompt^(-g), and likewise for Q. Train with `prompt_dropout`.
+        draft_ids: The tokens that each completion starts as, without padding, in place of the model's source.
+        frozen_spans: For each draft, (start, end) ranges that are kept whole. A span at either end of the draft
+            stays at that end.
+        greedy: Draw nothing: make the edits that are likely to help, with the likeliest tokens. Use it to revise.
+        threshold: A greedy edit's chance of helping, over its chance of helping or harming, must pass this.
+        return_dict_in_generate: Return `sequences`, `completion_mask` and the `history` of edits.
+        token_type_ids: Accepted so that a BERT tokenizer's output can be passed whole; must be all zero.
+        do_sample: `False` takes the likeliest tokens, and times the edits by noise that the prompt alone decides, so
+            a prompt always gets the same completion. Left unset, it samples unless `greedy`.
+        num_return_sequences: Samples for each prompt, in adjacent rows.
+        generator: The source of randomness, on the prompts' device; torch's global one by default.
+        corrector: Each step goes 1 + this times as far, then withdraws tokens at random, so that they are written
+            again. Only for a plain path from an empty source.
+        time_grid: `"adaptive"` fits each row's steps to the length that it expects; `"uniform"` takes equal steps of t.
+        reuse_rates: Give no forward pass to a finished row, nor to an unchanged one whose rates are still recent.
+        pad_token_id: Pads the completions; the model's by default.
+        **neutral: Settings of transformers' `generate` at values that do nothing, such as `num_beams=1`.
+
+    Returns:
+        `input_ids` followed by the completions, which are padded on the right.
+    """
+    config = self.config
+    check_neutral(neutral)
+    options = Options(
+        steps=(DEFAULT_GREEDY_STEPS if greedy else DEFAULT_STEPS) if steps is None else steps,
+        max_new_tokens=max_new_tokens,
+        temperature=1.0 if temperature is None else temperature,
+        top_k=top_k or 0,
+        top_p=1.0 if top_p is None else top_p,
+        guidance_scale=guidance_scale,
+        greedy=greedy,
+        threshold=threshold,
+        do_sample=do_sample,
+        num_return_sequences=num_return_sequences,
+        generator=generator,
+        corrector=corrector,
+        time_grid=time_grid,
+        reuse_rates=reuse_rates,
+    )
+    options.check_model(config, draft_ids is not None, input_ids.device)
+    if token_type_ids is not None and token_type_ids.any():
+        raise ValueError("EditFlow models have one token type.")
+    walk = _begin(self, read_prompts(config, input_ids, attention_mask), draft_ids, frozen_spans, options)
+    history = [EditHistory([token for token in row if token != BLANK]) for row in walk.canvas.tokens[:, 1:].tolist()]
+
+    for step in range(options.steps):
+        if (edits := walk.step(options.steps - step)) is None:
+            break
+        if return_dict_in_generate:
+            _record(history, step, *edits)
+    _warn_if_short(walk)
+
+    completions = walk.canvas.tokens[:, 1:]
+    if max_new_tokens is not None:  # a source longer than the cap may not have shrunk to it
+        for row, column in (completions[:, max_new_tokens:] != BLANK).nonzero().tolist():
+            history[row].edits.append(Edit(options.steps, "delete", max_new_tokens + column, None))
+        completions = completions[:, :max_new_tokens]
+    padded = completions.masked_fill(
+        completions == BLANK, padding_of(config) if pad_token_id is None else pad_token_id
+    )
+    sequences = torch.cat([input_ids.repeat_interleave(num_return_sequences, 0), padded], dim=1)
+    if not return_dict_in_generate:
+        return sequences
+    return EditFlowGeneration(sequences=sequences, completion_mask=completions != BLANK, history=history)
+
+
+def _begin(model: Any, prompts: Tensor, drafts: list[list[int]] | None, spans: Spans | None, options: Options) -> Walk:
+    config, copies = model.config, options.num_return_sequences
+    canvas = Canvas.of(_sources(config, len(prompts), drafts, spans), spans)
+    canvas = Canvas(*(tensor.to(prompts.device).repeat_interleave(copies, 0) for tensor in canvas))
+    prompts = prompts.repeat_interleave(copies, 0)
+    draws = Draws(prompts, options)
+    if (canvas.tokens == RANDOM).any():
+        noise = draws.uniform(canvas.tokens.shape[1], 1)[..., 0]
+        canvas = canvas._replace(tokens=draw_random_tokens(canvas.tokens, noise, config.num_tokens))
+    capacity = _capacity(model.position_limit, prompts, canvas.lengths, options.max_new_tokens, drafts is not None)
+    reader, only_inserts = Reader(model, prompts, options.guidance_scale), config.start.only_inserts and drafts is None
+    return (Revision if options.greedy else Walk)(config, reader, draws, options, canvas, capacity, only_inserts)
+
+
+def _sources(config: Any, rows: int, drafts: list[list[int]] | None, spans: Spans | None) -> list[list[int]]:
+    if drafts is None:
+        if spans is not None:
+            raise ValueError("Give `draft_ids`, in which `frozen_spans` lie.")
+        config.check_mask_token()
+        return [config.start.tokens()] * rows
+    for name, values in [("draft_ids", drafts), ("frozen_spans", spans)]:
+        if values is not None and len(values) != rows:
+            raise ValueError(f"`{name}` has {len(values)} rows for {rows} prompts.")
+    for draft in drafts:
+        config.check_token_ids(draft, "draft_ids")
+    return drafts
+
+
+def _capacity(limit: int | None, prompts: Tensor, lengths: Tensor, cap: int | None, is_draft: bool) -> Tensor:
+    """How long each completion may grow."""
+    limit = limit or DEFAULT_POSITION_LIMIT + (cap or 0)
+    room = limit - (prompts != BLANK).sum(1)
+    if (lengths.clamp(min=1) > room).any():
+        raise ValueError(f"A prompt and the start of its completion exceed the backbone's {limit} positions.")
+    if cap is not None and is_draft and (lengths > cap).any():
+        raise ValueError(f"A draft has {int(lengths.max())} tokens, more than `max_new_tokens={cap}`.")
+    return room if cap is None else room.clamp(max=cap)
+
+
+def _record(history: list[EditHistory], step: int, fired: Tensor, written: Tensor) -> None:
+    for (row, column, kind), token in zip(fired.nonzero().tolist(), written[fired].tolist(), strict=True):
+        history[row].edits.append(Edit(step, EDIT_KINDS[kind], column - 1, None if kind == DELETE else token))
+
+
+def _warn_if_short(walk: Walk) -> None:
+    lengths = walk.canvas.lengths
+    lost = torch.minimum(walk.lost_insertions, (walk.capacity - lengths).clamp(min=0)).sum()
+    if lost > TOLERATED_LOSS * (lengths.sum() + lost):
+        warnings.warn(
+            f"`steps={walk.options.steps}` is too few for the length that the model expects, since a step makes at most "
+            "one insertion in each gap. The samples are likely to be too short: raise `steps`.",
+            stacklevel=4,
+        )

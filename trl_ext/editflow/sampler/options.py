@@ -1,0 +1,93 @@
+"""The settings of one call to `generate`, and the checks on them."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trl_ext.editflow.sampler.corrector import check_corrector
+from trl_ext.editflow.sampler.grids import TIME_GRIDS
+
+# Settings of transformers' `generate` that scripts and lm-eval's tasks pass, with the values at which they do nothing.
+_NEUTRAL = {
+    "num_beams": (1,),
+    "num_beam_groups": (1,),
+    "early_stopping": (False,),
+    "length_penalty": (1,),
+    "repetition_penalty": (1,),
+    "no_repeat_ngram_size": (0,),
+    "min_length": (0,),
+    "min_new_tokens": (0,),
+    "min_p": (0,),
+    "typical_p": (1,),
+    "use_cache": (False, True),
+}
+
+
+def check_neutral(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if name not in _NEUTRAL:
+            raise ValueError(f"An EditFlow model's `generate` has no setting `{name}`.")
+        if value is not None and value not in _NEUTRAL[name]:
+            raise ValueError(f"An EditFlow model cannot honour `{name}={value!r}`, only {_NEUTRAL[name][0]}.")
+
+
+@dataclass
+class Options:
+    """As in `generate`."""
+
+    steps: int
+    max_new_tokens: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    guidance_scale: float
+    greedy: bool
+    threshold: float
+    do_sample: bool | None
+    num_return_sequences: int
+    generator: torch.Generator | None
+    corrector: float
+    time_grid: str
+    reuse_rates: bool
+
+    def __post_init__(self) -> None:
+        for name, valid, wanted in [
+            ("steps", self.steps >= 1, "at least 1"),
+            ("max_new_tokens", self.max_new_tokens is None or self.max_new_tokens >= 1, "at least 1"),
+            ("temperature", self.temperature >= 0, "at least 0"),
+            ("top_k", self.top_k >= 0, "at least 0"),
+            ("top_p", 0 < self.top_p <= 1, "in (0, 1]"),
+            ("guidance_scale", self.guidance_scale >= 0, "at least 0"),
+            ("threshold", 0 < self.threshold < 1, "in (0, 1)"),
+            ("corrector", 0 <= self.corrector < math.inf, "finite and at least 0"),
+            ("time_grid", self.time_grid in TIME_GRIDS, " or ".join(map(repr, TIME_GRIDS))),
+            ("num_return_sequences", self.num_return_sequences >= 1, "at least 1"),
+            ("num_return_sequences", self.num_return_sequences == 1 or self.samples, "1 when nothing is sampled"),
+            ("temperature", self.do_sample is not False or self.temperature in (0, 1), "unset under do_sample=False"),
+            ("do_sample", not (self.do_sample and self.greedy), "unset or False when `greedy`"),
+        ]:
+            if not valid:
+                raise ValueError(f"`{name}` must be {wanted}, got {getattr(self, name)!r}.")
+
+    @property
+    def samples(self) -> bool:
+        return self.do_sample is not False and not self.greedy
+
+    def check_model(self, config: Any, has_drafts: bool, device: torch.device) -> None:
+        if self.corrector:
+            check_corrector(config, has_drafts, self.greedy)
+        if self.greedy and not config.path.rates_count_edits:
+            raise ValueError(
+                "`greedy` reads a rate as the chance that an edit is pending; on localised paths it is not."
+            )
+        if self.generator is not None and self.generator.device.type != device.type:
+            raise ValueError(f"`generator` is on {self.generator.device}, and the prompts are on {device}.")
+        if self.guidance_scale and config.prompt_dropout == 0:
+            warnings.warn(
+                "`guidance_scale` compares the model with and without its prompt, and this one was trained without "
+                "`prompt_dropout`, so it has never gone without one.",
+                stacklevel=4,
+            )
