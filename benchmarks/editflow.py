@@ -13,8 +13,8 @@ from tests.editflow.reference import dense_loss
 from trl_ext import EditFlowModel, EditFlowModelConfig
 from trl_ext.editflow.loss import edit_flow_loss
 from trl_ext.editflow.model import NEW_MODULES
-from trl_ext.editflow.paths import BLANK, EditFlowCollator, PendingEdits, allowed_edits, sample_path
-from trl_ext.editflow.schedules import SCHEDULES
+from trl_ext.editflow.paths import BLANK, PendingEdits, allowed_edits, sample_path
+from trl_ext.editflow.sources import EditFlowCollator
 
 PAD, MASK = 0, 1
 TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -35,11 +35,17 @@ def build(bench: Bench, family: str, masks: int, **shape: Any) -> EditFlowModel:
 
 
 def sparse_loss(
-    model: Any, x_t: Tensor, time: Tensor, prompt_length: Tensor, edits: PendingEdits, weight: Tensor
+    model: Any,
+    x_t: Tensor,
+    time: Tensor,
+    prompt_length: Tensor,
+    edits: PendingEdits,
+    edit_weight: Tensor,
+    weight: Tensor,
 ) -> Tensor:
     output = model(x_t.clamp(min=0), x_t != BLANK, time, prompt_length, edits)
     allowed = allowed_edits(x_t != BLANK, prompt_length)
-    return edit_flow_loss(output.log_rates, output.token_log_probs, edits, allowed, weight)
+    return edit_flow_loss(output.log_rates, output.token_log_probs, edits, allowed, weight, edit_weight)
 
 
 def backbone_only(model: Any, x_t: Tensor, *_: Any) -> Tensor:
@@ -51,14 +57,14 @@ def training_step(model: Any, loss: Callable[..., Tensor], rows: int, prompt: in
     config = model.config
     tokens = torch.randint(2, config.num_tokens, (rows, length), generator=torch.Generator().manual_seed(0)).tolist()
     data = [{"prompt_ids": ids[:prompt], "completion_ids": ids[prompt:], "row_id": i} for i, ids in enumerate(tokens)]
-    collator = EditFlowCollator(config.source, config.source_length, MASK)
+    collator = EditFlowCollator(config.start)
     time = (torch.arange(rows, device=model.device) + 0.5) / rows
 
     def run() -> None:
         model.zero_grad()
         batch = {name: tensor.to(model.device) for name, tensor in collator(data).items()}
         sample = sample_path(batch, [0], config, time=time)
-        loss(model, *sample, SCHEDULES[config.schedule].hazard(time)).mean().backward()
+        loss(model, *sample, config.path.rate_scale(time)).mean().backward()
 
     return run
 

@@ -10,7 +10,7 @@ from trl_ext.editflow.paths import DELETE, INSERT, SUBSTITUTE, allowed_edits
 from trl_ext.editflow.schedules import SCHEDULES
 
 
-def dense_loss(model, x_t, time, prompt_length, edits, weight):
+def dense_loss(model, x_t, time, prompt_length, edits, edit_weight, weight):
     """Each row's loss, with both token heads and a log-softmax at every position."""
     real = x_t >= 0
     output = model(x_t.clamp(min=0), real, time, prompt_length)
@@ -25,7 +25,7 @@ def dense_loss(model, x_t, time, prompt_length, edits, weight):
         log_likelihood = output.log_rates[row, position, kind]
         if kind != DELETE:
             log_likelihood = log_likelihood + log_q[kind][row, position, token]
-        losses = losses.index_add(0, row, -log_likelihood)
+        losses = losses.index_add(0, row, -edit_weight[edits.kind == kind] * log_likelihood)
     return weight * losses
 
 
@@ -69,7 +69,9 @@ def greedy_revision(model, prompt, draft, steps, threshold, guidance_scale=0.0):
             q, token = guided(INSERT, index).softmax(-1).max(-1)
             if insert * q / (insert * q + max(1 - insert, 0)) > threshold:
                 edits.append((index, INSERT, int(token)))
-        draft = apply_edits([None, *draft], edits)[1:]
+        before, draft = draft, apply_edits([None, *draft], edits)[1:]
+        if draft == before:
+            break
     return draft
 
 

@@ -78,3 +78,20 @@ def test_the_sample_example_fills_gaps(tmp_path, monkeypatch, capsys):
     flags = ["--draft", "ab[?]cd", "[?]e", "--gap", "[?]", "--gap_length", "2", "--steps", "3"]
     run_here("editflow_sample", "--model_name_or_path", tiny.save(model, tmp_path), *flags, monkeypatch=monkeypatch)
     assert capsys.readouterr().out.split() == ["abjjcd", "jje"]
+
+
+def test_the_brackets_example_reports_what_it_wrote(tmp_path, monkeypatch, capsys):
+    sizes = ["--min_pairs", 2, "--max_pairs", 2, "--rows", 16, "--layers", 1, "--samples", 6, "--steps", 4]
+    flags = ["--config", "editflow_brackets", *sizes, "--max_steps", 2, "--output_dir", tmp_path]
+    run_here("editflow_brackets", *flags, monkeypatch=monkeypatch)
+    assert "mean length is 4.00.\n4 steps: 0.0% balanced" in capsys.readouterr().out
+    assert (tmp_path / "samples.gif").exists()
+
+
+def test_a_config_alone_trains_from_scratch(tmp_path, monkeypatch):
+    tiny.causal_lm(vocab_size=len(TEXT), num_hidden_layers=1).config.save_pretrained(tmp_path / "shape")
+    TEXT.save_pretrained(tmp_path / "tokenizer")
+    model = ["--model_name_or_path", tmp_path / "shape", "--tokenizer_name_or_path", tmp_path / "tokenizer"]
+    data = ["--dataset_name", f"{tiny.ROOT}/examples/data/instructions.jsonl[train:4]"]
+    run_here("editflow", *model, "--from_scratch", *data, *CPU, "--output_dir", tmp_path, monkeypatch=monkeypatch)
+    assert AutoModel.from_pretrained(tmp_path).config.backbone_config.num_hidden_layers == 1

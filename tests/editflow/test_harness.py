@@ -34,7 +34,7 @@ def task(folder, **fields):
 
 @pytest.mark.parametrize("form", ["live", "saved", "adapter"])
 def test_generation_tasks_are_scored(form, says_bbb, tmp_path):
-    settings = {"until": ["j"], "max_gen_toks": 2, "steps": 4}
+    settings = {"until": ["j"], "max_gen_toks": 2, "steps": 4, "do_sample": False, "num_beams": 1}
     toy = task(
         tmp_path, output_type="generate_until", generation_kwargs=settings, metric_list=[{"metric": "exact_match"}]
     )
@@ -57,7 +57,7 @@ def test_the_registered_model_cuts_at_stop_strings_and_encodes_prompts_as_traini
     says_bbb.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     tokenizer = tiny.tokenizer()
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<eos> $A", special_tokens=[("<eos>", 1)])
-    lm = get_model("editflow")(says_bbb, tokenizer, steps=2)
+    lm = get_model("editflow")(says_bbb, tokenizer, steps=2, reuse_rates=False)
     requests = [Instance("generate_until", {}, ("ac", {"until": stop}), 0) for stop in ("j", "b")]
     assert lm.generate_until(requests) == ["bbb", ""]
     assert len(seen) == 4 and torch.equal(seen[0], torch.tensor([[1, 6, 8, 5, 5, 5]]))

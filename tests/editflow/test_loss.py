@@ -7,8 +7,9 @@ from tests.editflow.builders import MASK, flow_model
 from tests.editflow.reference import dense_loss
 from trl_ext.editflow import heads
 from trl_ext.editflow.loss import edit_flow_loss
-from trl_ext.editflow.paths import BLANK, DELETE, EditFlowCollator, allowed_edits, pending_edits, sample_path
+from trl_ext.editflow.paths import BLANK, DELETE, allowed_edits, pending_edits, sample_path
 from trl_ext.editflow.schedules import MAX_TIME, SCHEDULES
+from trl_ext.editflow.sources import SOURCES, EditFlowCollator, Masks
 
 ROWS = [
     {
@@ -22,15 +23,14 @@ ROWS = [
 
 
 def path(model, source, time, rows=ROWS, source_length=3):
-    batch = EditFlowCollator(source, source_length, MASK)(rows)
+    batch = EditFlowCollator(SOURCES[source](source_length, MASK))(rows)
     return sample_path(batch, [0], model.config, time=torch.full((len(rows),), time))
 
 
-def sparse_loss(model, x_t, time, prompt_length, edits, weight):
+def sparse_loss(model, x_t, time, prompt_length, edits, edit_weight, weight):
     output = model(x_t.clamp(min=0), x_t != BLANK, time, prompt_length, edits)
-    return edit_flow_loss(
-        output.log_rates, output.token_log_probs, edits, allowed_edits(x_t != BLANK, prompt_length), weight
-    )
+    allowed = allowed_edits(x_t != BLANK, prompt_length)
+    return edit_flow_loss(output.log_rates, output.token_log_probs, edits, allowed, weight, edit_weight)
 
 
 def gradients(model, losses):
@@ -59,11 +59,11 @@ def test_a_long_target_weighs_no_less_than_a_short_one():
     assert log_rate.grad.item() == pytest.approx(0, abs=1e-5)
 
 
-@pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.parametrize(("family", "rate"), [("llama", 0.0), ("bert", 0.0), ("llama", 2.0)])
 @pytest.mark.parametrize("source", ["empty", "masks", "random", "draft"])
-def test_the_sparse_loss_matches_the_dense_one(family, source, monkeypatch):
+def test_the_sparse_loss_matches_the_dense_one(family, rate, source, monkeypatch):
     monkeypatch.setattr(heads, "VOCABULARY_CHUNK", 5)
-    model = flow_model(family)
+    model = flow_model(family, propagation_rate=rate)
     inputs = *path(model, source, 0.3), torch.tensor([1.5, 0.5])
     sparse, dense = sparse_loss(model, *inputs), dense_loss(model, *inputs)
     torch.testing.assert_close(sparse, dense)
@@ -73,22 +73,23 @@ def test_the_sparse_loss_matches_the_dense_one(family, source, monkeypatch):
 def test_only_positions_with_a_pending_edit_reach_a_token_head():
     model = flow_model(backbone_fields={"vocab_size": 126464, "hidden_size": 8, "num_hidden_layers": 1})
     row = {"row_id": 0, "prompt_ids": [6] * 1024, "completion_ids": list(range(100, 1124))}
-    x_t, time, prompt_length, edits = path(model, "masks", 0.9, [row], source_length=128)
+    x_t, time, prompt_length, edits, edit_weight = path(model, "masks", 0.9, [row], source_length=128)
     x_t = torch.nn.functional.pad(x_t, (0, 2048 - x_t.shape[1]), value=BLANK)
     projected = []
     for head in (model.substitute_head, model.insert_head):
         head.register_forward_pre_hook(lambda _, inputs: projected.append(len(inputs[0])))
-    sparse_loss(model, x_t, time, prompt_length, edits, torch.ones(1)).backward()
+    sparse_loss(model, x_t, time, prompt_length, edits, edit_weight, torch.ones(1)).backward()
     places = {(kind, position) for kind, position in zip(edits.kind.tolist(), edits.position.tolist(), strict=True)}
     assert sum(projected) == len({place for place in places if place[0] != DELETE}) < min(len(edits.kind), 128)
 
 
 @pytest.mark.parametrize("time", [0.0, MAX_TIME])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_the_ends_of_time_are_finite(schedule, time):
-    model = flow_model(schedule=schedule)
+@pytest.mark.parametrize("rate", [0.0, 4.0])
+def test_the_ends_of_time_are_finite(rate, schedule, time):
+    model = flow_model(schedule=schedule, propagation_rate=rate)
     sample = path(model, "masks", time)
-    losses = sparse_loss(model, *sample, SCHEDULES[schedule].hazard(sample.time))
+    losses = sparse_loss(model, *sample, model.config.path.rate_scale(sample.time))
     assert losses.isfinite().all()
     assert all(gradient.isfinite().all() for gradient in gradients(model, losses).values())
 
@@ -113,7 +114,7 @@ def test_without_edits_every_weight_has_a_finite_gradient(dtype):
 @pytest.mark.parametrize("time", [0.3, 1.0], ids=["edits", "no edits"])
 def test_the_sparse_loss_matches_the_dense_one_in_bf16_on_a_gpu(time):
     model = flow_model(backbone_fields={"vocab_size": 10000}).to("cuda", torch.bfloat16)
-    batch = {name: tensor.cuda() for name, tensor in EditFlowCollator("masks", 3, MASK)(ROWS).items()}
+    batch = {name: tensor.cuda() for name, tensor in EditFlowCollator(Masks(3, MASK))(ROWS).items()}
     inputs = *sample_path(batch, [0], model.config, time=torch.full((2,), time).cuda()), torch.ones(2).cuda()
     sparse, dense = sparse_loss(model, *inputs), dense_loss(model, *inputs)
     torch.testing.assert_close(sparse, dense, rtol=0.01, atol=0.01)

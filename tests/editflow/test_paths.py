@@ -8,19 +8,10 @@ from rapidfuzz.distance import Levenshtein
 
 from tests.editflow.builders import MASK
 from tests.editflow.reference import apply_edits
-from trl_ext.editflow.paths import (
-    BLANK,
-    DELETE,
-    INSERT,
-    SOURCES,
-    SUBSTITUTE,
-    EditFlowCollator,
-    align_draft,
-    allowed_edits,
-    pending_edits,
-    sample_path,
-)
+from trl_ext.editflow.localised import LocalisedPath
+from trl_ext.editflow.paths import BLANK, DELETE, INSERT, SUBSTITUTE, Path, allowed_edits, pending_edits, sample_path
 from trl_ext.editflow.schedules import SCHEDULES
+from trl_ext.editflow.sources import SOURCES, EditFlowCollator, align_draft
 
 _ = BLANK
 tokens = st.lists(st.integers(3, 7), max_size=9)
@@ -31,17 +22,21 @@ rows = st.lists(
 )
 
 
-def flow(schedule="linear"):
-    return SimpleNamespace(schedule=schedule, num_tokens=16, anchor_token_id=1)
+def flow(schedule="linear", rate=0):
+    path = LocalisedPath(SCHEDULES[schedule], rate) if rate else Path(SCHEDULES[schedule])
+    return SimpleNamespace(path=path, num_tokens=16, anchor_token_id=1)
+
+
+flows = st.builds(flow, st.sampled_from(list(SCHEDULES)), st.sampled_from([0, 3.0]))
 
 
 def collate(rows, source, source_length=3):
-    return EditFlowCollator(source, source_length, MASK)([row | {"row_id": i} for i, row in enumerate(rows)])
+    return EditFlowCollator(SOURCES[source](source_length, MASK))([row | {"row_id": i} for i, row in enumerate(rows)])
 
 
-@given(rows, st.sampled_from(SOURCES), st.sampled_from(list(SCHEDULES)), st.integers(0, 99), st.sampled_from([0, 0.5]))
-def test_applying_every_pending_edit_to_any_x_t_gives_x1(rows, source, schedule, seed, dropout):
-    x_t, _time, prompt_length, edits = sample_path(collate(rows, source), [seed], flow(schedule), dropout)
+@given(rows, st.sampled_from(list(SOURCES)), flows, st.integers(0, 99), st.sampled_from([0, 0.5]))
+def test_applying_every_pending_edit_to_any_x_t_gives_x1(rows, source, config, seed, dropout):
+    x_t, _time, prompt_length, edits, _weight = sample_path(collate(rows, source), [seed], config, dropout)
     assert allowed_edits(x_t != BLANK, prompt_length)[edits.row, edits.position, edits.kind].all()
     for index, row in enumerate(rows):
         mine = [edit[1:] for edit in torch.stack(edits, 1).tolist() if edit[0] == index]
@@ -81,7 +76,9 @@ def test_schedules_by_hand(name, kappa, hazard):
     schedule = SCHEDULES[name]
     assert schedule.kappa(torch.tensor([0, 0.5, 1])).tolist() == pytest.approx([0, kappa, 1], abs=1e-4)
     assert schedule.hazard(torch.tensor(0.5)).item() == pytest.approx(hazard, abs=1e-4)
-    assert schedule.step_probabilities(2) == pytest.approx([kappa, 1], abs=1e-4)
+    assert schedule.inverse(torch.tensor(kappa)).item() == pytest.approx(0.5, abs=1e-4)
+    chances = Path(schedule).step_chance(torch.tensor([0, 0.5]), torch.tensor([0.5, 1]))
+    assert chances.tolist() == pytest.approx([kappa, 1], abs=1e-4)
     batch = collate([{"prompt_ids": [1], "completion_ids": [7] * 4000}], "empty")
     x_t = sample_path(batch, [0], flow(name), time=torch.tensor([0.5])).x_t
     assert x_t.shape[1] / 4000 == pytest.approx(kappa, abs=0.03)

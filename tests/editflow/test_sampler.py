@@ -65,14 +65,15 @@ def test_the_saved_schedule_and_source_are_followed_and_the_prompt_is_left_alone
     model = flow_model(rates=[0, 1, 0], schedule=schedule, source="masks", source_length=20)
     seen = []
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].tolist()))
-    output = sample(model, PROMPTS.repeat(50, 1), steps=10)
+    output = sample(model, PROMPTS.repeat(50, 1), steps=10, time_grid="uniform")
     assert seen[0] == [6, 7, 8] + [MASK] * 20
     early = sum(edit.step < 5 for history in output.history for edit in history.edits)
     assert early / 2000 == pytest.approx(share, abs=0.035)
 
 
 def test_substitution_and_deletion_share_a_position_in_proportion():
-    output = sample(flow_model(rates=[0.3, 0.1, 0], source="masks", source_length=20), PROMPTS.repeat(50, 1), steps=2)
+    model = flow_model(rates=[0.3, 0.1, 0], source="masks", source_length=20)
+    output = sample(model, PROMPTS.repeat(50, 1), steps=2, time_grid="uniform")
     first = [edit.kind for history in output.history for edit in history.edits if edit.step == 0]
     assert first.count("substitute") / 2000 == pytest.approx(0.15, abs=0.025)
     assert first.count("delete") / 2000 == pytest.approx(0.05, abs=0.015)
@@ -138,6 +139,12 @@ def test_an_empty_prompt_is_the_anchor():
         ({"steps": 0}, "`steps`"),
         ({"temperature": float("nan")}, "`temperature`"),
         ({"top_p": 0}, "`top_p`"),
+        ({"time_grid": "cosine"}, "'adaptive' or 'uniform'"),
+        ({"num_beams": 4}, "cannot honour `num_beams=4`"),
+        ({"step": 4}, "no setting `step`"),
+        ({"num_return_sequences": 2, "do_sample": False}, "1 when nothing is sampled"),
+        ({"do_sample": True, "greedy": True}, "`do_sample`"),
+        ({"corrector": -1}, "at least 0"),
         ({"draft_ids": None}, "Give `draft_ids`"),
         ({"draft_ids": [[6]]}, "1 rows for 2 prompts"),
         ({"draft_ids": [[6], [-1]]}, "outside the vocabulary"),

@@ -73,6 +73,31 @@ def test_long_rows_are_cut_or_dropped_and_counted(options, kept, counts, tmp_pat
     assert trainer.data_collator(list(trainer.train_dataset))["z0"].shape[1] <= 6
 
 
+@pytest.mark.parametrize(("rule", "cut", "dropped"), [("cut", 2, 2), ("drop", 0, 4)])
+def test_a_streams_long_rows_are_counted(rule, cut, dropped, tmp_path, caplog):
+    pairs = [("abcdef", "a"), ("ab", "ab"), ("a", "abcdefgh")] * 2
+    rows = Dataset.from_list([{"prompt": prompt, "completion": text} for prompt, text in pairs]).to_iterable_dataset()
+    options = {"max_steps": 1, "logging_steps": 1, "per_device_train_batch_size": 6 - dropped}
+    trainer = trainer_for(flow_model(), tmp_path, rows, max_length=6, overlong_rows=rule, **options)
+    with caplog.at_level(logging.WARNING):
+        trainer.train()
+    assert [trainer.state.log_history[0][name] for name in ("rows_cut", "rows_dropped")] == [cut, dropped]
+    assert f"{cut} were cut and {dropped} dropped" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_a_config_trains_as_its_folder_does_from_scratch(family, tmp_path):
+    config = language_model(family).config
+    config.save_pretrained(tmp_path / "config")
+    fields = config.to_dict()
+    expected = trainer_for(str(tmp_path / "config"), tmp_path, from_scratch=True).train().training_loss
+    trainer = trainer_for(config, tmp_path)
+    assert trainer.train().training_loss == expected
+    assert config.to_dict() == fields
+    trainer.save_model()
+    torch.testing.assert_close(AutoModel.from_pretrained(tmp_path).state_dict(), trainer.model.state_dict())
+
+
 def test_rows_are_cut_to_the_backbones_positions(tmp_path):
     model = flow_model("bert", backbone_fields={"max_position_embeddings": 6})
     trainer = trainer_for(model, tmp_path, [{"text": "abcdefghij"}], pad_to_multiple_of=8)
@@ -116,7 +141,7 @@ def test_evaluation_is_repeatable_and_training_noise_is_not(tmp_path):
 def test_lora_trains_and_saves_the_heads_and_the_flow(family, start, tmp_path):
     path = tiny.save(language_model(family) if start == "backbone" else flow_model(family), tmp_path / "start")
     lora = LoraConfig(target_modules="all-linear", modules_to_save=["insert_head"], task_type="CAUSAL_LM")
-    flow = {"source": "masks", "source_length": 3, "schedule": "cosine"}
+    flow = {"source": "masks", "source_length": 3, "schedule": "cosine", "propagation_rate": 2.0}
     trainer = trainer_for(path, tmp_path, ROWS * 4, peft_config=lora, learning_rate=0.05, **flow)
     before = {name: parameter.clone() for name, parameter in trainer.model.named_parameters()}
     trainer.train()
@@ -165,6 +190,7 @@ def test_a_test_split_cut_from_one_file_shares_no_row_with_training(tmp_path):
         {"source": "masks[length:3]"},
         {"source_length": -1},
         {"prompt_dropout": 1},
+        {"propagation_rate": -1},
         {"time_weighting": "none"},
         {"max_time_weight": 0},
         {"token_loss_weight": 0},

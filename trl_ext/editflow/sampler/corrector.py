@@ -24,7 +24,7 @@ def check_corrector(config: Any, has_drafts: bool, greedy: bool) -> None:
 
 
 def overshoot(path: Path, time: Tensor, step: Step, strength: float) -> tuple[Tensor, Tensor]:
-    """The `step_chance` of a move 1 + `strength` times as long in κ, and each token's chance of then being withdrawn."""
+    """The `step_chance` of a move 1 + `strength` times as long in κ, and each token's chance of withdrawal."""
     share = ((1 + strength) * path.step_chance(time, step.end)).clamp(max=LONGEST_JUMP)
     beyond = torch.minimum(path.advance(time, share), step.furthest).maximum(step.end)
     return path.step_chance(time, beyond), 1 - path.schedule.kappa(step.end) / path.schedule.kappa(beyond)

@@ -83,7 +83,7 @@ def generate(
         generator: The source of randomness, on the prompts' device; torch's global one by default.
         corrector: Each step goes 1 + this times as far, then withdraws tokens at random, so that they are written
             again. Only for a plain path from an empty source.
-        time_grid: `"adaptive"` fits each row's steps to the length that it expects; `"uniform"` takes equal steps of t.
+        time_grid: `"adaptive"` fits each row's steps to its expected length; `"uniform"` takes equal steps of t.
         reuse_rates: Give no forward pass to a finished row, nor to an unchanged one whose rates are still recent.
         pad_token_id: Pads the completions; the model's by default.
         **neutral: Settings of transformers' `generate` at values that do nothing, such as `num_beams=1`.
@@ -181,11 +181,9 @@ def _record(history: list[EditHistory], step: int, fired: Tensor, written: Tenso
 
 
 def _warn_if_short(walk: Walk) -> None:
-    lengths = walk.canvas.lengths
-    lost = torch.minimum(walk.lost_insertions, (walk.capacity - lengths).clamp(min=0)).sum()
-    if lost > TOLERATED_LOSS * (lengths.sum() + lost):
+    if walk.kept_share.masked_fill(walk.canvas.lengths >= walk.capacity, 1).mean() < 1 - TOLERATED_LOSS:
         warnings.warn(
-            f"`steps={walk.options.steps}` is too few for the length that the model expects, since a step makes at most "
-            "one insertion in each gap. The samples are likely to be too short: raise `steps`.",
+            f"`steps={walk.options.steps}` is too few for the length that the model expects, since a step makes at "
+            "most one insertion in each gap. The samples are likely to be too short: raise `steps`.",
             stacklevel=4,
         )

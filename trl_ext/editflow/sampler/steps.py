@@ -39,7 +39,7 @@ class Walk:
         self.canvas, self.capacity, self.only_inserts = canvas, capacity, only_inserts
         self.time = torch.zeros(len(capacity), dtype=torch.float64)  # on the CPU, since not every device has float64
         self.age = torch.full_like(capacity, torch.inf, dtype=torch.float32)  # of each row's rates, in expected edits
-        self.lost_insertions = torch.zeros_like(self.age)
+        self.kept_share = torch.ones_like(self.age)  # of each row's length, with one insertion a step in each gap
 
     def finished(self) -> Tensor:
         """The rows that no edit can change."""
@@ -76,7 +76,9 @@ class Walk:
             chance, back = path.step_chance(self.time, step.end), None
         self.time, chance = step.end, chance.to(rates)
         self.age += chance * (1 + rates.sum((1, 2)))
-        self.lost_insertions += (chance[:, None] * insertions - 1).clamp(min=0).sum(1)
+        # The network takes a text that fell behind for a shorter one, so the losses multiply.
+        due, gaps = chance[:, None] * insertions, 1 + self.canvas.lengths
+        self.kept_share *= (gaps + due.clamp(max=1).sum(1)) / (gaps + due.sum(1))
 
         fired = random_edits(log_rates, chance, self.draws.uniform(width, 3))
         if back is not None:

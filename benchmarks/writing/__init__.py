@@ -1,0 +1,1 @@
+"""Edit Flows and mask diffusion, writing whole texts that a program can check."""
