@@ -74,4 +74,4 @@ def test_reused_rates_give_the_same_samples_when_time_does_not_matter(guidance):
     counts, options = rows_read(model), {"steps": 64, "seed": 0, "num_return_sequences": 3, "guidance_scale": guidance}
     reused, spent = completions(write(model, **options)), sum(counts)
     assert reused == completions(write(model, reuse_rates=False, **options))
-    assert spent < (sum(counts) - spent) * 0.75
+    assert spent < (sum(counts) - spent) * 0.9

@@ -91,8 +91,8 @@ class Walk:
 
     def _project(self, fired: Tensor) -> list[tuple[tuple[Tensor, Tensor, int], Tensor]]:
         """The places of the edits that write a token, and their logits, for each kind that has any."""
-        places = [(*fired[..., kind].nonzero(as_tuple=True), kind) for kind in (SUBSTITUTE, INSERT)]
-        return [((row, at, kind), self.reader.logits(kind, row, at)) for row, at, kind in places if len(row)]
+        places = {kind: fired[..., kind].nonzero(as_tuple=True) for kind in (SUBSTITUTE, INSERT)}
+        return [((row, at, kind), self.reader.logits(kind, row, at)) for kind, (row, at) in places.items() if len(row)]
 
 
 class Revision(Walk):
