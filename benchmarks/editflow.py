@@ -84,6 +84,20 @@ def step(bench: Bench) -> None:
     bench.compare("EditFlow step", ours, peers, {"the dense loss": 1.5, "the backbone alone": 1 / 1.25})
 
 
+def localised(bench: Bench) -> None:
+    """The step above, on a localised path and on a plain one."""
+    tiny = bench.size == "tiny"
+    model = build(bench, "modernbert", 4 if tiny else 128, **(TINY if tiny else {})).train()
+    run = training_step(model, sparse_loss, *((2, 4, 16) if tiny else (4, 128, 512)))
+
+    def at(rate: float) -> None:
+        model.config.propagation_rate = rate
+        run()
+
+    peer = "a plain path"
+    bench.compare("EditFlow step, localised", lambda: at(4.0), {peer: lambda: at(0.0)}, {peer: 1 / 1.05})
+
+
 def sampling(bench: Bench) -> None:
     """16 prompts of 4 to 11 tokens, 8 masks, at most 12 new tokens, 8 steps."""
     model = build(bench, "modernbert", 8, **(TINY if bench.size == "tiny" else {})).eval()
@@ -97,9 +111,13 @@ def sampling(bench: Bench) -> None:
         for prompt, real in zip(prompts, mask, strict=True):
             model.generate(prompt[real][None], **options)
 
-    peer = "one prompt at a time"
-    case = "EditFlow sampling, 16 short prompts"
-    bench.compare(case, lambda: model.generate(prompts, mask, **options), {peer: one_at_a_time}, {peer: 2})
+    def together(**settings: Any) -> None:
+        torch.manual_seed(0)
+        model.generate(prompts, mask, **options, **settings)
+
+    alone, plain = "one prompt at a time", "a uniform grid, and a pass at every step"
+    peers = {alone: one_at_a_time, plain: lambda: together(time_grid="uniform", reuse_rates=False)}
+    bench.compare("EditFlow sampling, 16 short prompts", together, peers, {alone: 2, plain: 1})
 
 
 def memory(bench: Bench) -> None:
@@ -148,4 +166,4 @@ def llada(bench: Bench) -> None:
         bench.record(f"EditFlow at LLaDA-8B's shape, {name}", seconds=seconds, peak_mib_with_weights=peak)
 
 
-CASES = [step, sampling, memory, llada]
+CASES = [step, localised, sampling, memory, llada]

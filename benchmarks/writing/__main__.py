@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("tasks", nargs="+", choices=TASKS)
     parser.add_argument("--output", type=Path, default=Path("outputs/writing"))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rates", type=float, nargs="+", default=[3e-3, 1e-2], help="The learning rates to try.")
+    parser.add_argument("--rates", type=float, nargs="+", default=[1.5e-3, 3e-3], help="The learning rates to try.")
     parser.add_argument("--steps", type=int, default=2000, help="Training steps for each run.")
     parser.add_argument("--samples", type=int, default=500, help="Texts to check, for each sampler and its passes.")
     args = parser.parse_args()

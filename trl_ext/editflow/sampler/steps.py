@@ -13,8 +13,10 @@ from trl_ext.editflow.sampler.grids import TIME_GRIDS
 from trl_ext.editflow.sampler.options import Options
 from trl_ext.editflow.sampler.reader import Reader
 
-# That nothing happened is news to the network, but little news until this many edits were expected.
-REUSE_LIMIT = 0.1
+# An unchanged row's rates drift by about the share of the way that it has gone, so reusing them misplaces about that
+# share of its expected edits. That none of many expected edits came is news to the network too.
+MOST_MISPLACED = 0.004
+MOST_EXPECTED = 0.5
 
 
 class Walk:
@@ -38,8 +40,9 @@ class Walk:
         self.config, self.reader, self.draws, self.options = config, reader, draws, options
         self.canvas, self.capacity, self.only_inserts = canvas, capacity, only_inserts
         self.time = torch.zeros(len(capacity), dtype=torch.float64)  # on the CPU, since not every device has float64
-        self.age = torch.full_like(capacity, torch.inf, dtype=torch.float32)  # of each row's rates, in expected edits
-        self.kept_share = torch.ones_like(self.age)  # of each row's length, with one insertion a step in each gap
+        self.changed = torch.ones_like(capacity, dtype=torch.bool)  # in the last step
+        self.gone, self.expected = torch.zeros(2, len(capacity), device=capacity.device)  # since each row's last pass
+        self.kept_share = torch.ones_like(self.gone)  # of each row's length, at one insertion a step in each gap
 
     def finished(self) -> Tensor:
         """The rows that no edit can change."""
@@ -50,19 +53,20 @@ class Walk:
     def step(self, steps_left: int) -> tuple[Tensor, Tensor] | None:
         """Edit the canvas, and return the edits and their tokens; or `None` if every row is finished."""
         canvas, reuses = self.canvas, self.options.reuse_rates
-        active = ~self.finished() if reuses else torch.ones_like(self.age, dtype=torch.bool)
+        active = ~self.finished() if reuses else torch.ones_like(self.changed)
         if not active.any():
             return None
-        stale = active & (self.age >= (REUSE_LIMIT if reuses else 0))
-        log_rates = self.reader.log_rates(canvas.tokens, self.time.to(self.age), stale)
-        self.age.masked_fill_(stale, 0)
+        drifted = (self.gone * self.expected > MOST_MISPLACED) | (self.expected > MOST_EXPECTED)
+        stale = active & (self.changed | drifted) if reuses else active
+        log_rates = self.reader.log_rates(canvas.tokens, self.time.to(self.gone), stale)
+        self.gone, self.expected = self.gone * ~stale, self.expected * ~stale
         overdue = canvas.holds(self.config.mask_token_id if steps_left == 1 else None)  # no mask may be left over
         fired, written = self._choose(log_rates, canvas.permitted & active[:, None, None], overdue, steps_left)
         fired[..., INSERT] &= canvas.within(self.capacity, fired)
         fired[..., SUBSTITUTE] &= written[..., SUBSTITUTE] != canvas.tokens
-        if (changed := fired.flatten(1).any(1)).any():
+        self.changed = fired.flatten(1).any(1)
+        if self.changed.any():
             self.canvas = canvas.apply(fired, written)
-            self.age.masked_fill_(changed, torch.inf)
         return fired, written
 
     def _choose(self, log_rates: Tensor, permitted: Tensor, overdue: Tensor, steps_left: int) -> tuple[Tensor, Tensor]:
@@ -75,7 +79,7 @@ class Walk:
         else:
             chance, back = path.step_chance(self.time, step.end), None
         self.time, chance = step.end, chance.to(rates)
-        self.age += chance * (1 + rates.sum((1, 2)))
+        self.gone, self.expected = self.gone + chance, self.expected + chance * rates.sum((1, 2))
         # The network takes a text that fell behind for a shorter one, so the losses multiply.
         due, gaps = chance[:, None] * insertions, 1 + self.canvas.lengths
         self.kept_share *= (gaps + due.clamp(max=1).sum(1)) / (gaps + due.sum(1))
@@ -100,11 +104,11 @@ class Revision(Walk):
 
     def finished(self) -> Tensor:
         """Also the rows that a round has left as they were, unless they still hold a mask."""
-        return super().finished() | (self.age.isfinite() & ~self.canvas.holds(self.config.mask_token_id).any(1))
+        return super().finished() | (~self.changed & ~self.canvas.holds(self.config.mask_token_id).any(1))
 
     def _choose(self, log_rates: Tensor, permitted: Tensor, overdue: Tensor, steps_left: int) -> tuple[Tensor, Tensor]:
         self.time = self.time + 1 / self.options.steps
-        self.age += REUSE_LIMIT  # the same rates would choose the same edits
+        self.expected.fill_(torch.inf)  # the same rates would choose the same edits
 
         def helpful(confidence: Tensor) -> Tensor:
             return force(greedy_edits(log_rates, confidence, self.options.threshold), log_rates, overdue) & permitted
