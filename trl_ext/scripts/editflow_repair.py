@@ -77,7 +77,8 @@ def distance_cut(model: Any, rows: list[dict[str, Any]], **options: Any) -> floa
         batch = rows[start : start + 32]
         no_prompts = torch.empty(len(batch), 0, dtype=torch.long, device=model.device)
         drafts = [row["draft_ids"] for row in batch]
-        output = model.generate(no_prompts, draft_ids=drafts, greedy=True, return_dict_in_generate=True, **options)
+        every_round = {"greedy": True, "reuse_rates": False}  # a later round may edit a row that an earlier one left
+        output = model.generate(no_prompts, draft_ids=drafts, return_dict_in_generate=True, **every_round, **options)
         for row, tokens, mask in zip(batch, output.sequences, output.completion_mask, strict=True):
             before += Levenshtein.distance(row["draft_ids"], row["completion_ids"])
             after += Levenshtein.distance(tokens[mask].tolist(), row["completion_ids"])
