@@ -71,12 +71,19 @@ def test_the_trainer_weighs_each_edit_and_a_rate_of_zero_is_the_plain_path(tmp_p
         assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.mean().item(), rel=1e-3)
 
 
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("chance", [0.001, 0.5, 1.0])
+def test_a_step_has_the_chance_that_the_grid_asks_for(chance, schedule):
+    path, time = LocalisedPath(SCHEDULES[schedule], 4.0), torch.tensor([0, 0.3, 0.9], dtype=torch.float64)
+    assert path.step_chance(time, path.advance(time, chance)).tolist() == pytest.approx([chance] * 3, rel=0.01)
+
+
 def test_the_sampler_adds_the_runs_growth_to_an_edits_chance():
     model = flow_model(rates=[0.2, 0, 0], source="masks", source_length=200, propagation_rate=2.0)
     options = {"steps": 4, "time_grid": "uniform", "num_return_sequences": 10, "return_dict_in_generate": True}
     output = model.generate(torch.tensor([[6]]), generator=torch.Generator().manual_seed(0), **options)
     first = sum(edit.step == 0 for history in output.history for edit in history.edits)
-    assert first / 2000 == pytest.approx(0.2 * (0.25 + 2 * 0.25), abs=0.025)
+    assert first / 2000 == pytest.approx(0.2 * (1 - 0.75 * math.exp(-2 * 0.25)), abs=0.02)
     assert MASK not in output.sequences
     with pytest.raises(ValueError, match="on localised paths"):
         model.generate(torch.tensor([[6]]), greedy=True)

@@ -3,10 +3,13 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trl_ext.editflow.paths import Path
+
+INVERSE_POINTS = 4096
 
 
 def poisson_quantile(uniform: Tensor, mean: Tensor, most: int) -> Tensor:
@@ -55,11 +58,13 @@ class LocalisedPath(Path):
         return done, (self.schedule.hazard(time) + rate * touching) / self.rate_scale(time)
 
     def step_chance(self, start: Tensor, end: Tensor) -> Tensor:
-        return super().step_chance(start, end) + self.propagation_rate * (end - start)
+        """Exact for an edit that one run touches. The plain chance plus ρ · h would overshoot in a long step."""
+        return 1 - self._survival(end) / self._survival(start).clamp(min=1e-300)
 
-    def advance(self, time: Tensor, share: Tensor | float) -> Tensor:
-        return torch.minimum(super().advance(time, share), time + share * (1 - time))
+    def advance(self, time: Tensor, chance: Tensor | float) -> Tensor:
+        times = torch.linspace(1, 0, INVERSE_POINTS, dtype=torch.float64)
+        end = np.interp(self._survival(time) * (1 - chance), self._survival(times), times)
+        return torch.from_numpy(end).maximum(time)
 
-    def reach(self, time: Tensor, chance: Tensor) -> Tensor:
-        """Half of the chance is for new runs, and half for their growth."""
-        return torch.minimum(super().advance(time, chance / 2), time + chance / 2 / self.propagation_rate)
+    def _survival(self, time: Tensor) -> Tensor:
+        return (1 - self.schedule.kappa(time)) * torch.exp(-self.propagation_rate * time)

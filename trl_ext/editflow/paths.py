@@ -99,14 +99,10 @@ class Path:
         before, after = self.schedule.kappa(start), self.schedule.kappa(end)
         return (after - before) / (1 - before).clamp(min=1e-15)
 
-    def advance(self, time: Tensor, share: Tensor | float) -> Tensor:
-        """The time at which this share of the remaining way is covered."""
+    def advance(self, time: Tensor, chance: Tensor | float) -> Tensor:
+        """The end of the step that has this `step_chance`, or 1."""
         kappa = self.schedule.kappa(time)
-        return self.schedule.inverse((kappa + share * (1 - kappa)).clamp(max=1))
-
-    def reach(self, time: Tensor, chance: Tensor) -> Tensor:
-        """How far a step can go without its `step_chance` passing `chance`."""
-        return self.advance(time, chance)
+        return self.schedule.inverse((kappa + chance * (1 - kappa)).clamp(max=1))
 
 
 class PathSample(NamedTuple):

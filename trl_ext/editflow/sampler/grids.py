@@ -32,7 +32,7 @@ def adaptive(path: Path, time: Tensor, steps_left: int, fullest_gap: Tensor) -> 
         return uniform(path, time, steps_left, fullest_gap)
     needed = (1 + fullest_gap) ** (1 / steps_left) - 1
     growth = ((1 + needed) ** (1 / GROWING_SHARE) - 1).clamp(LEAST_GROWTH, 1).maximum(needed)
-    furthest = path.reach(time, growth / fullest_gap.clamp(min=1e-6))
+    furthest = path.advance(time, growth / fullest_gap.clamp(min=1e-6))
     return Step(torch.minimum(path.advance(time, 1 - (1 - 1 / steps_left) ** EASING), furthest), furthest)
 
 
