@@ -85,17 +85,21 @@ def step(bench: Bench) -> None:
 
 
 def localised(bench: Bench) -> None:
-    """The step above, on a localised path and on a plain one."""
-    tiny = bench.size == "tiny"
-    model = build(bench, "modernbert", 4 if tiny else 128, **(TINY if tiny else {})).train()
-    run = training_step(model, sparse_loss, *((2, 4, 16) if tiny else (4, 128, 512)))
+    """The step above, and as many tokens in more rows, where a plain batch's longest row is nearly whole too."""
+    for rows, length in [(2, 16)] if bench.size == "tiny" else [(4, 512), (16, 128)]:
+        _localised(bench, rows, length)
+
+
+def _localised(bench: Bench, rows: int, length: int) -> None:
+    model = build(bench, "modernbert", length // 4, **(TINY if bench.size == "tiny" else {})).train()
+    run = training_step(model, sparse_loss, rows, length // 4, length)
 
     def at(rate: float) -> None:
         model.config.propagation_rate = rate
         run()
 
     peer = "a plain path"
-    bench.compare("EditFlow step, localised", lambda: at(4.0), {peer: lambda: at(0.0)}, {peer: 1 / 1.05})
+    bench.compare(f"EditFlow step, localised, {rows} rows", lambda: at(4.0), {peer: lambda: at(0.0)}, {peer: 1 / 1.05})
 
 
 def sampling(bench: Bench) -> None:
