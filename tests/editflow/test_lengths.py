@@ -29,7 +29,7 @@ def lengths(true_lengths, samples, schedule="linear", **options):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_32_steps_give_a_mean_length_of_225(schedule):
     with warnings.catch_warnings(action="error"):
-        found = lengths(range(50, 401), 200, schedule, steps=32)
+        found = lengths(range(50, 401), 800, schedule, steps=32)
     assert found.mean().item() == pytest.approx(225, rel=0.1)
     assert found.std().item() == pytest.approx(101, rel=0.35)
 
