@@ -18,7 +18,7 @@ FLOW_FIELDS = (*PATH_FIELDS, "prompt_dropout", "mask_token_id", "pad_token_id", 
 
 def check_flow(config: Any) -> None:
     """Refuse unknown or senseless `PATH_FIELDS`. `None` passes."""
-    for name, choices in [("schedule", SCHEDULES), ("source", SOURCES)]:
+    for name, choices in [("schedule", list(SCHEDULES)), ("source", list(SOURCES))]:
         if (value := getattr(config, name)) is not None and value not in choices:
             raise ValueError(f"Unknown `{name}` {value!r}. Choose from: {', '.join(choices)}.")
     if (length := config.source_length) is not None and length < 1:
