@@ -59,7 +59,7 @@ class Walk:
         drifted = (self.gone * self.expected > MOST_MISPLACED) | (self.expected > MOST_EXPECTED)
         stale = active & (self.changed | drifted) if reuses else active
         log_rates = self.reader.log_rates(canvas.tokens, self.time.to(self.gone), stale)
-        self.gone, self.expected = self.gone * ~stale, self.expected * ~stale
+        self.gone, self.expected = self.gone.masked_fill(stale, 0), self.expected.masked_fill(stale, 0)
         overdue = canvas.holds(self.config.mask_token_id if steps_left == 1 else None)  # no mask may be left over
         fired, written = self._choose(log_rates, canvas.permitted & active[:, None, None], overdue, steps_left)
         fired[..., INSERT] &= canvas.within(self.capacity, fired)
