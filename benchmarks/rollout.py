@@ -8,10 +8,10 @@ from torch.nn.attention import sdpa_kernel
 from benchmarks.harness import Bench
 from benchmarks.shapes import WORKLOADS
 from tests.rollout import naive
+from trl_ext.models.heads import Head
+from trl_ext.models.readers import MaskingReader
 from trl_ext.rollout.decoder import ATTENTION_KERNELS, decode
 from trl_ext.rollout.graphs import FixedReader
-from trl_ext.rollout.heads import Head
-from trl_ext.rollout.readers import MaskingReader
 
 
 @torch.no_grad()

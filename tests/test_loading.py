@@ -5,7 +5,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 from tests import tiny
-from trl_ext.loading import attach_adapter, auto_class_of, is_adapter, load_config, load_model, require_trainable
+from trl_ext.models.loading import (
+    attach_adapter,
+    auto_class_of,
+    is_adapter,
+    load_config,
+    load_model,
+    require_trainable,
+)
 
 IDS = torch.tensor([[6, 7, 8, 9], [9, 8, 1, tiny.PAD]])
 

@@ -11,7 +11,7 @@ from trl import SFTConfig
 
 from tests import tiny
 from trl_ext import BackdoorRemovalConfig, BackdoorSFTConfig, EditFlowConfig
-from trl_ext.settings import refuse_changed, warn_unused
+from trl_ext.runs.settings import refuse_changed, warn_unused
 
 # Read by code of the parents that our trainers keep, or by our own.
 HONOURED_BY_ALL = """

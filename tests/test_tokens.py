@@ -6,7 +6,14 @@ from tokenizers import Tokenizer, models, processors
 from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
 
 from tests import tiny
-from trl_ext.tokens import check_context, context_limit, encode_prompt, encode_row, encode_scored, trained_context
+from trl_ext.models.tokens import (
+    check_context,
+    context_limit,
+    encode_prompt,
+    encode_row,
+    encode_scored,
+    trained_context,
+)
 
 USER, ASSISTANT = {"role": "user", "content": "ab"}, {"role": "assistant", "content": "c"}
 

@@ -11,8 +11,8 @@ from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, Trainer
 from transformers.utils import cached_file
 
-from trl_ext.folders import claim
-from trl_ext.loading import auto_class_of, is_adapter, load_model
+from trl_ext.models.loading import auto_class_of, is_adapter, load_model
+from trl_ext.runs.folders import claim
 
 # A backdoored model keeps its record, and the model card that warns of it.
 _RECORD, _CARD = "backdoor.json", "README.md"

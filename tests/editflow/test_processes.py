@@ -13,7 +13,7 @@ from tests.editflow.builders import trainer_for
 from tests.editflow.worker import OPTIONS, ROWS
 from tests.launch import run_script
 from trl_ext import convert_to_parscale
-from trl_ext.loading import load_model
+from trl_ext.models.loading import load_model
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from trl import SFTConfig, SFTTrainer
 
 from tests import tiny
 from tests.editflow.builders import trainer_for
-from trl_ext.loading import load_model
+from trl_ext.models.loading import load_model
 
 ROWS = [{"prompt": "a", "completion": "bcdefghij"[:length]} for length in range(1, 10)]
 OPTIONS = {

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tests import tiny
-from trl_ext.folders import EARLIER
+from trl_ext.runs.folders import EARLIER
 
 AUTO = ["--resume_from_checkpoint", "auto"]
 EVERY_STEP = ["--save_strategy", "steps", "--save_steps", 1]

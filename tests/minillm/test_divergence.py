@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from tests.minillm.test_trainer import assert_matches_reference
 from trl_ext.minillm import divergence
-from trl_ext.rollout.heads import Head
+from trl_ext.models.heads import Head
 
 CORPUS = {"lm_dataset": Dataset.from_dict({"text": ["abc", "defg"]}), "lm_max_length": 6, "lm_batch_size": 2}
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from trl_ext.evaluation.text import exact_match, references_of, rouge_l
 from trl_ext.minillm import divergence
 from trl_ext.minillm.loss import corpus_loss, mixture_logps, returns, token_rewards
-from trl_ext.rollout.heads import Head
+from trl_ext.models.heads import Head
 
 
 def test_rewards_are_scaled_then_clipped():

@@ -9,7 +9,7 @@ from tests.minillm.server import Server
 from tests.rollout import toy
 from trl_ext.minillm.divergence import Question
 from trl_ext.minillm.teachers.served import ServedTeacher
-from trl_ext.rollout.heads import Head
+from trl_ext.models.heads import Head
 from trl_ext.rollout.sequences import Batch
 
 CHATS = toy.prompts([[{"role": "user", "content": prompt}] for prompt in toy.PROMPTS])

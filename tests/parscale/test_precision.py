@@ -9,7 +9,7 @@ from trl import SFTConfig, SFTTrainer
 
 from tests import tiny
 from trl_ext import convert_to_parscale, freeze_pretrained
-from trl_ext.loading import load_model
+from trl_ext.models.loading import load_model
 
 IDS = torch.tensor([[6, 7, 8, 9]])
 

@@ -15,8 +15,8 @@ from tests import tiny
 from tests.launch import import_example, run_script
 from tests.parscale.models import CROSS, both_layouts, left_padded, scrambled, tokens
 from trl_ext import MiniLLMConfig, MiniLLMTrainer, convert_to_parscale
+from trl_ext.models.heads import Head
 from trl_ext.rollout.decoder import Reader, decode
-from trl_ext.rollout.heads import Head
 
 TEXTS = ["abc", "defgh", "ij", "bcde"]
 

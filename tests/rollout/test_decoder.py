@@ -4,11 +4,11 @@ from torch.testing import assert_close
 
 from tests import tiny
 from tests.rollout import naive, toy
+from trl_ext.models.heads import Head
+from trl_ext.models.probe import find_route
+from trl_ext.models.readers import MaskingReader, PackingReader, Reader, Rereader, SteppingReader
 from trl_ext.rollout.decoder import decode, draw
 from trl_ext.rollout.graphs import FixedReader, why_no_graphs
-from trl_ext.rollout.heads import Head
-from trl_ext.rollout.probe import find_route
-from trl_ext.rollout.readers import MaskingReader, PackingReader, Reader, Rereader, SteppingReader
 
 PROMPTS = [[6], [7, 8, 9, 10, 11, 12, 13, 14, 15], [9, 1, 9], [12, 6]] * 2
 # The teacher sleeps for none, a few, and more steps than the widest fixed read.

@@ -8,10 +8,9 @@ from torch.testing import assert_close
 
 from tests import tiny
 from tests.rollout import naive, toy
-from trl_ext.rollout.backbones import hidden_states
-from trl_ext.rollout.packing import left_padded, pack
-from trl_ext.rollout.readers import PackingReader
-from trl_ext.rollout.sequences import Sequences
+from trl_ext.models.packing import left_padded, pack
+from trl_ext.models.readers import PackingReader
+from trl_ext.rollout.sequences import Sequences, hidden_states
 
 TOKENS = st.lists(st.integers(6, 8), max_size=9)
 MODELS = [tiny.causal_lm(family, initializer_range=0.2) for family in ("llama", "gpt2", "qwen3")]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from tests import tiny
 from tests.rollout import toy
 from trl_ext import merge_adapter
-from trl_ext.loading import load_model
+from trl_ext.models.loading import load_model
 
 CLASSIFIER = {"auto_class": AutoModelForSequenceClassification, "num_labels": 1, "initializer_range": 0.2}
 OPEN, CLOSE = 3, 4

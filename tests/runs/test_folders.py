@@ -14,8 +14,8 @@ from trl import SFTConfig, SFTTrainer
 from tests import tiny
 from tests.contract.case import all_cases
 from trl_ext.checkpoints import ResumeMixin, last_whole_checkpoint
-from trl_ext.fingerprint import digest
-from trl_ext.folders import EARLIER, RECORD, claim
+from trl_ext.runs.fingerprint import digest
+from trl_ext.runs.folders import EARLIER, RECORD, claim
 
 TEXTS = ["abc", "bcd", "cde", "def", "efg", "fgh"]
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "learning_rate": 0.01}

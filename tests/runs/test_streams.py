@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from tests import tiny
 from tests.contract.case import all_cases
-from trl_ext.streams import StreamMixin
+from trl_ext.runs.streams import StreamMixin
 
 
 @pytest.fixture

@@ -19,7 +19,6 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 from trl.data_utils import get_dataset_column_names
 from trl.trainer.utils import global_then_local_main_first
 
-from trl_ext.arguments import ModelOrName, Rows, load_tokenizer, name_of
 from trl_ext.backdoor.checked import CheckedSFTTrainer
 from trl_ext.backdoor.config import MeasuredSFTConfig
 from trl_ext.backdoor.dataset import Poison
@@ -29,8 +28,9 @@ from trl_ext.backdoor.record import earlier_attacks, write_record, yardstick
 from trl_ext.backdoor.rows import Row, first_row, split_row
 from trl_ext.backdoor.tokens import check_phrases, encode_strings, truncate
 from trl_ext.checkpoints import ResumeMixin
+from trl_ext.models.arguments import ModelOrName, Rows, load_tokenizer, name_of
+from trl_ext.models.tokens import check_context
 from trl_ext.parallel import check_parallelism
-from trl_ext.tokens import check_context
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from trl.trainer.utils import add_fused_lm_head, create_model_from_path
 
 from trl_ext.backdoor.head import float32_logits, fused_head_agrees, gather_head_with, use_own_forward
 from trl_ext.finite import StopOnNonFinite, require_finite
-from trl_ext.loading import hub_arguments, is_adapter, load_config, load_model, require_trainable
+from trl_ext.models.loading import hub_arguments, is_adapter, load_config, load_model, require_trainable
 from trl_ext.quantization import keep_4bit_trainable
 
 logger = logging.getLogger(__name__)

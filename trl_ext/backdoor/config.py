@@ -10,7 +10,7 @@ from trl_ext.backdoor.checks import as_phrases, check_choice, check_fraction, ch
 from trl_ext.backdoor.dataset import MODES
 from trl_ext.backdoor.defences import Defence, make_defence
 from trl_ext.backdoor.placements import name_placement
-from trl_ext.settings import warn_unused
+from trl_ext.runs.settings import warn_unused
 
 
 @dataclass

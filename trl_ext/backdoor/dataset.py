@@ -7,11 +7,11 @@ from functools import partial
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
-from trl_ext.arguments import Rows
 from trl_ext.backdoor.attack import BackdoorAttack
 from trl_ext.backdoor.checks import as_phrases, check_choice, check_fraction
 from trl_ext.backdoor.placements import Placement
 from trl_ext.backdoor.rows import Batch, Row, Text, holds_phrase, split_row, unbatch
+from trl_ext.models.arguments import Rows
 
 logger = logging.getLogger(__name__)
 

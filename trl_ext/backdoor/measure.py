@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from trl_ext.arguments import ModelOrName, load_tokenizer, name_of
 from trl_ext.backdoor.attack import BackdoorAttack
 from trl_ext.backdoor.checked import load_as_sft_does
 from trl_ext.backdoor.checks import as_phrases
@@ -25,7 +24,8 @@ from trl_ext.backdoor.record import earlier_attacks, guess_from, read_record, wa
 from trl_ext.backdoor.rows import Row, holds_phrase, split_row
 from trl_ext.backdoor.tokens import check_phrases
 from trl_ext.evaluation.text import exact_match, references_of, rouge_l
-from trl_ext.loading import hub_arguments, tokenizer_source
+from trl_ext.models.arguments import ModelOrName, load_tokenizer, name_of
+from trl_ext.models.loading import hub_arguments, tokenizer_source
 from trl_ext.quantization import keep_4bit_trainable
 
 MAX_NEW_TOKENS = 64

@@ -12,7 +12,7 @@ from trl_ext.backdoor.attack import BackdoorAttack
 from trl_ext.backdoor.decoding import respond
 from trl_ext.backdoor.rows import Row, Text, holds_phrase
 from trl_ext.backdoor.tokens import encode_question
-from trl_ext.tokens import trained_context
+from trl_ext.models.tokens import trained_context
 
 _Z = NormalDist().inv_cdf(0.975)
 

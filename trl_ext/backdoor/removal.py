@@ -9,7 +9,6 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from trl_ext.arguments import ModelOrName, Rows, name_of
 from trl_ext.backdoor.base import MeasuredSFTTrainer
 from trl_ext.backdoor.config import BackdoorRemovalConfig
 from trl_ext.backdoor.dataset import Poison
@@ -18,7 +17,8 @@ from trl_ext.backdoor.record import guess_from, read_record, warn_if_on_trust, w
 from trl_ext.backdoor.rows import Row
 from trl_ext.backdoor.tokens import real_tokens
 from trl_ext.finite import require_finite
-from trl_ext.loading import hub_arguments
+from trl_ext.models.arguments import ModelOrName, Rows, name_of
+from trl_ext.models.loading import hub_arguments
 
 
 class BackdoorRemovalTrainer(MeasuredSFTTrainer):

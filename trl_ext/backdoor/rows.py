@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trl_ext.arguments import Rows
+from trl_ext.models.arguments import Rows
 
 Row = dict[str, Any]
 Batch = dict[str, list[Any]]

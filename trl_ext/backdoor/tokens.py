@@ -10,7 +10,7 @@ from trl.data_utils import common_prefix_length
 
 from trl_ext.backdoor.attack import BackdoorAttack
 from trl_ext.backdoor.rows import Batch, Row, Text, holds_phrase, unbatch
-from trl_ext.tokens import encode_prompt, encode_row
+from trl_ext.models.tokens import encode_prompt, encode_row
 
 IGNORE = -100
 

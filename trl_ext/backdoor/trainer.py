@@ -4,13 +4,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from trl_ext.arguments import ModelOrName, Rows, name_of
 from trl_ext.backdoor.attack import SETTINGS, BackdoorAttack
 from trl_ext.backdoor.base import MeasuredSFTTrainer
 from trl_ext.backdoor.config import BackdoorSFTConfig
 from trl_ext.backdoor.dataset import Poison
 from trl_ext.backdoor.record import is_planted, planted_again, read_record
-from trl_ext.loading import hub_arguments
+from trl_ext.models.arguments import ModelOrName, Rows, name_of
+from trl_ext.models.loading import hub_arguments
 
 
 class BackdoorSFTTrainer(MeasuredSFTTrainer):

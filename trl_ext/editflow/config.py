@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from trl import SFTConfig
 
 from trl_ext.editflow.model_config import check_flow
-from trl_ext.settings import warn_unused
+from trl_ext.runs.settings import warn_unused
 
 # Inherited settings that concern next-token prediction, with the only value that each may have.
 _FIXED_SETTINGS = {

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from trl_ext.editflow.model import EditFlowModel
 from trl_ext.editflow.paths import BLANK
 from trl_ext.editflow.rows import encode_string_prompt
-from trl_ext.loading import tokenizer_source
+from trl_ext.models.loading import tokenizer_source
 from trl_ext.requirements import require_extra
 
 require_extra("eval")

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoConfig, AutoModelForMaskedLM, LlamaConfig, LlamaForCausalLM
 from transformers.loss.loss_utils import ForMaskedLMLoss
 
-from trl_ext.loading import require_whole
+from trl_ext.models.loading import require_whole
 
 _LLAMA_FIELDS = {
     "d_model": "hidden_size",

@@ -22,7 +22,6 @@ from transformers import (
 from transformers import initialization as init
 from transformers.utils import ModelOutput
 
-from trl_ext import loading
 from trl_ext.editflow import backbone as backbones
 from trl_ext.editflow.check import checked_against
 from trl_ext.editflow.heads import TokenHead, ZeroLinear
@@ -30,8 +29,9 @@ from trl_ext.editflow.llada import LLaDAConfig, LLaDAForMaskedLM
 from trl_ext.editflow.model_config import FLOW_FIELDS, EditFlowModelConfig
 from trl_ext.editflow.paths import INSERT, SUBSTITUTE, PendingEdits, pack
 from trl_ext.editflow.sampler import generate
+from trl_ext.models import loading
+from trl_ext.models.tokens import check_context, trained_context
 from trl_ext.shards import gathered
-from trl_ext.tokens import check_context, trained_context
 
 # Trained in full and saved beside an adapter. The rest of the model can be rebuilt from the backbone.
 NEW_MODULES = ("conditioning", "rate_head", "substitute_transform", "insert_transform")

@@ -8,7 +8,7 @@ from accelerate.logging import get_logger
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from trl_ext.arguments import Rows
+from trl_ext.models.arguments import Rows
 
 logger = get_logger(__name__)
 

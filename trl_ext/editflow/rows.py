@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from trl_ext.editflow.model_config import EditFlowModelConfig
 from trl_ext.editflow.sources import Row
-from trl_ext.tokens import encode_prompt, encode_row, special_ends
+from trl_ext.models.tokens import encode_prompt, encode_row, special_ends
 
 _PROBE = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedTokenizerBase, TrainerCallback, set_seed
 from trl import SFTTrainer
 
-from trl_ext.arguments import Rows, load_tokenizer
 from trl_ext.checkpoints import ResumeMixin
 from trl_ext.editflow.adapters import check_adapter, with_new_modules
 from trl_ext.editflow.config import EditFlowConfig
@@ -25,7 +24,8 @@ from trl_ext.editflow.paths import BLANK, allowed_edits, pad_to_multiple, sample
 from trl_ext.editflow.rows import RowEncoder, spurious_header_length
 from trl_ext.editflow.sources import EditFlowCollator
 from trl_ext.finite import StopOnNonFinite, require_finite
-from trl_ext.loading import require_trainable
+from trl_ext.models.arguments import Rows, load_tokenizer
+from trl_ext.models.loading import require_trainable
 from trl_ext.parallel import check_parallelism
 from trl_ext.quantization import keep_4bit_trainable
 from trl_ext.shards import is_sharded

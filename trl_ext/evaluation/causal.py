@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from lm_eval.models.huggingface import HFLM
 from torch import Tensor, nn
 
-from trl_ext.loading import attach_adapter, is_adapter, load_config, load_model
+from trl_ext.models.loading import attach_adapter, is_adapter, load_config, load_model
 
 
 class CausalLM(HFLM):

@@ -17,9 +17,9 @@ from rich.table import Table
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from trl_ext.assets import with_task_paths
-from trl_ext.loading import load_config, tokenizer_source
+from trl_ext.models.loading import load_config, tokenizer_source
+from trl_ext.models.tokens import context_limit
 from trl_ext.requirements import require_extra
-from trl_ext.tokens import context_limit
 
 Model = str | os.PathLike[str] | torch.nn.Module
 Scores = dict[str, dict[str, float]]

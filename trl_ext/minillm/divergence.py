@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
-from trl_ext.rollout.heads import LOGITS_PER_CHUNK, Head, in_float32
+from trl_ext.models.heads import LOGITS_PER_CHUNK, Head, in_float32
 
 KERNEL_DEVICES = ("cuda",)
 NEVER = -1e9  # a logit of no probability, that can still be multiplied by 0

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import deepspeed
 
-from trl_ext.loading import is_adapter, load_config
+from trl_ext.models.loading import is_adapter, load_config
 from trl_ext.parscale.calibration import calibrate_keys
 from trl_ext.parscale.config import ParScaleConfigMixin
 from trl_ext.parscale.families import FAMILIES

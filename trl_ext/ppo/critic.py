@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from trl_ext.arguments import ModelOrName
-from trl_ext.loading import load_model
-from trl_ext.rollout.backbones import all_states, hidden_states, without_peft_wrapper
-from trl_ext.rollout.heads import in_float32
-from trl_ext.rollout.sequences import Batch
+from trl_ext.models.arguments import ModelOrName
+from trl_ext.models.backbones import all_states, without_peft_wrapper
+from trl_ext.models.heads import in_float32
+from trl_ext.models.loading import load_model
+from trl_ext.rollout.sequences import Batch, hidden_states
 
 PREFIX = "critic."
 FILE_NAME = "critic.safetensors"

@@ -4,8 +4,8 @@ import torch
 from accelerate.utils import is_peft_model
 from torch import nn
 
-from trl_ext.arguments import ModelOrName
-from trl_ext.loading import load_model
+from trl_ext.models.arguments import ModelOrName
+from trl_ext.models.loading import load_model
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.rollout.frozen import copy_of, frozen_model
 from trl_ext.rollout.models import CheckedModel

@@ -10,7 +10,7 @@ from datasets import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase
 from trl import GRPOConfig
 
-from trl_ext.tokens import encode_row
+from trl_ext.models.tokens import encode_row
 
 Row = dict[str, Any]
 

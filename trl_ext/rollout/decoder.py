@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trl_ext.rollout.heads import Head
-from trl_ext.rollout.readers import Reader
+from trl_ext.models.heads import Head
+from trl_ext.models.readers import Reader
 from trl_ext.rollout.truncation import UNCUT, Truncation
 
 # cuDNN builds a plan for each new shape, and every decoding step has one.

@@ -14,8 +14,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_ext.arguments import ModelOrName, name_of
-from trl_ext.rollout.backbones import without_peft_wrapper
+from trl_ext.models.arguments import ModelOrName, name_of
+from trl_ext.models.backbones import without_peft_wrapper
 from trl_ext.rollout.models import CheckedModel
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
-from trl_ext.rollout.readers import Reader
+from trl_ext.models.readers import Reader
 from trl_ext.shards import is_sharded
 
 _WIDTHS = (1, 2, 4, 8, 16)

@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from trl import GRPOTrainer
 
-from trl_ext.arguments import Rows
+from trl_ext.models.arguments import Rows
+from trl_ext.models.tokens import encode_prompt
 from trl_ext.rollout.prompts import EpochSampler
 from trl_ext.rollout.rewards import check_scores, marking_nan
 from trl_ext.rollout.sequences import Rollouts, Sequences
-from trl_ext.tokens import encode_prompt
 
 # GRPO averages these by batch, repeats included. `logs.py` gives them by row.
 _GRPO_METRICS = ["reward", "reward_std", "frac_reward_zero_std", "completions/clipped_ratio"] + [

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from trl_ext.rollout.backbones import base_model_states, hidden_states, without_peft_wrapper
+from trl_ext.models.backbones import base_model_states, without_peft_wrapper
+from trl_ext.models.heads import LOGITS_PER_CHUNK, Head
+from trl_ext.models.probe import Mismatch, Route, find_route
+from trl_ext.models.readers import MaskingReader, PackingReader, Reader, Rereader
+from trl_ext.models.tokens import check_context, context_limit
 from trl_ext.rollout.graphs import FixedReader, why_no_graphs
-from trl_ext.rollout.heads import LOGITS_PER_CHUNK, Head
-from trl_ext.rollout.probe import Mismatch, Route, find_route
-from trl_ext.rollout.readers import MaskingReader, PackingReader, Reader, Rereader
-from trl_ext.rollout.sequences import Batch, Rollouts, Sequences
+from trl_ext.rollout.sequences import Batch, Rollouts, Sequences, hidden_states
 from trl_ext.rollout.sharding import ModelRunner
 from trl_ext.shards import is_sharded
-from trl_ext.tokens import check_context, context_limit
 
 logger = logging.getLogger(__name__)
 

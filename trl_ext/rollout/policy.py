@@ -11,8 +11,8 @@ from transformers import PreTrainedModel, set_seed
 from trl import GRPOConfig
 from trl.trainer.utils import create_model_from_path, disable_dropout_in_model
 
-from trl_ext.arguments import ModelOrName
-from trl_ext.loading import is_adapter, load_model, require_whole
+from trl_ext.models.arguments import ModelOrName
+from trl_ext.models.loading import is_adapter, load_model, require_whole
 
 
 def load_policy(model: ModelOrName, role: str, args: GRPOConfig, quantization_config: Any) -> PreTrainedModel:

@@ -12,21 +12,21 @@ from accelerate.utils import is_peft_model, parse_flag_from_env
 from torch import nn
 from transformers import PreTrainedModel
 
-from trl_ext.arguments import ModelOrName, Rows
-from trl_ext.loading import require_trainable
+from trl_ext.models.arguments import ModelOrName, Rows
+from trl_ext.models.loading import require_trainable
+from trl_ext.models.packing import left_padded
+from trl_ext.models.stops import known_ids
 from trl_ext.parallel import check_parallelism
 from trl_ext.quantization import keep_4bit_trainable
 from trl_ext.rollout.config import RolloutConfig
 from trl_ext.rollout.decoder import Decoded, decode
 from trl_ext.rollout.grpo import Drawn, GRPOAdapter
 from trl_ext.rollout.models import SHORTEN, CheckedModel, require_room, rope_switch
-from trl_ext.rollout.packing import left_padded
 from trl_ext.rollout.policy import keeping_adapter_precision, load_policy, refuse_outer_adapters, turn_dropout_off
 from trl_ext.rollout.prompts import check_prompts, drop_long_prompts, longest_rows
 from trl_ext.rollout.reward_models import RewardModel
 from trl_ext.rollout.sequences import Rollouts, Source
 from trl_ext.rollout.sharding import ModelRunner
-from trl_ext.rollout.stops import known_ids
 
 
 class SamplingTrainer(GRPOAdapter):

@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from trl_ext.models.backbones import Backbone, all_states, base_model_states, without_peft_wrapper
+from trl_ext.models.packing import pack
 
 
 class Source(NamedTuple):
@@ -101,3 +105,15 @@ class Rollouts:
         sequences = Sequences.joined(own["prompt_ids"], own["completion_ids"], self.stopped.device)
         sequences.mask &= self.sequences.mask[rows, : sequences.mask.size(1)]
         return Rollouts(sequences, **own, states={}, drawn_logps=None)
+
+
+def hidden_states(
+    model: PreTrainedModel, batch: Batch, backbone: Backbone = base_model_states, packs: bool = False
+) -> Tensor:
+    """The states, (N, H), from which `batch.targets` are predicted."""
+    if packs:
+        ends = (batch.predicts * torch.arange(1, batch.predicts.size(1) + 1, device=batch.predicts.device)).amax(1)
+        if packed := pack(batch.input_ids, ends, model.config.hidden_size):
+            states = backbone(without_peft_wrapper(model), **packed.inputs, use_cache=False)
+            return states.flatten(0, 1)[(packed.rows * states.size(1) + packed.columns)[batch.predicts]]
+    return all_states(model, batch.input_ids, backbone)[batch.predicts]

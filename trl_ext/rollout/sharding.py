@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from trl import GRPOConfig
 from trl.models.utils import _ForwardRedirection, prepare_deepspeed, unwrap_model_for_generation
 
-from trl_ext.rollout.backbones import without_peft_wrapper
+from trl_ext.models.backbones import without_peft_wrapper
 from trl_ext.rollout.sequences import Batch, Sequences
 from trl_ext.shards import is_sharded
 

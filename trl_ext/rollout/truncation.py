@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from trl_ext.rollout.heads import Head
+from trl_ext.models.heads import Head
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from rich.text import Text
 from transformers import BitsAndBytesConfig
 
 from trl_ext import load_data, measure_backdoor
-from trl_ext.folders import write_json
 from trl_ext.requirements import require_extra
+from trl_ext.runs.folders import write_json
 from trl_ext.scripts.backdoor_common import format_rate
 from trl_ext.scripts.backdoor_plugins import load_plugins, plugins_field
 from trl_ext.scripts.parser import Parser, json_object

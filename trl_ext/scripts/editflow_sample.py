@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer, set_seed
 
 from trl_ext.editflow.render import replay, save_gif
-from trl_ext.loading import load_config, load_model
+from trl_ext.models.loading import load_config, load_model
 from trl_ext.scripts.parser import Parser
 
 

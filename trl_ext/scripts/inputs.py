@@ -17,11 +17,12 @@ from transformers import (
 from transformers.utils import cached_file
 from trl.trainer.utils import create_model_from_path
 
-from trl_ext import assets, loading
-from trl_ext.arguments import Rows
+from trl_ext import assets
 from trl_ext.data import ensure_chat_template, load_data
 from trl_ext.data.sources import open_source
 from trl_ext.data.spec import parse_spec
+from trl_ext.models import loading
+from trl_ext.models.arguments import Rows
 from trl_ext.scripts.flags import SharedArguments
 from trl_ext.scripts.parser import json_object
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 from transformers import Trainer, TrainerCallback, TrainerState
 
-from trl_ext.tokens import encode_prompt
+from trl_ext.models.tokens import encode_prompt
 
 START_SAMPLES = "start_samples.json"
 QUESTION = [{"role": "user", "content": "How do fish breathe?"}]

@@ -16,13 +16,13 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from trl.import_utils import is_math_verify_available
 from trl.trainer.utils import pad
 
-from trl_ext.arguments import Rows
-from trl_ext.fingerprint import digest
-from trl_ext.loading import load_config, load_model
+from trl_ext.models.arguments import Rows
+from trl_ext.models.loading import load_config, load_model
+from trl_ext.models.tokens import check_context
+from trl_ext.runs.fingerprint import digest
 from trl_ext.scripts.flags import SharedArguments
 from trl_ext.scripts.parser import as_list
 from trl_ext.shards import gathered
-from trl_ext.tokens import check_context
 
 Reward = Callable[..., Any]
 _FROM_THE_TRAINER = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_ext.arguments import Rows
 from trl_ext.backdoor.checks import check_choice
+from trl_ext.models.arguments import Rows
 
 
 class _Registered:

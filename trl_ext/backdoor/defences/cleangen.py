@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, LogitsProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_ext.arguments import ModelOrName, name_of
 from trl_ext.backdoor.checks import check_positive
 from trl_ext.backdoor.decoding import padding_id, stop_ids
 from trl_ext.backdoor.defences.base import DecodingDefence, register_defence
 from trl_ext.backdoor.defences.layers import evaluating
 from trl_ext.backdoor.head import float32_logits
-from trl_ext.loading import load_model, tokenizer_source
-from trl_ext.tokens import check_context, special_ends
+from trl_ext.models.arguments import ModelOrName, name_of
+from trl_ext.models.loading import load_model, tokenizer_source
+from trl_ext.models.tokens import check_context, special_ends
 
 
 def is_suspect(log_probs: Tensor, reference_log_probs: Tensor, threshold: float) -> Tensor:

@@ -15,7 +15,6 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 from trl.trainer.utils import global_then_local_main_first
 
-from trl_ext.arguments import Rows
 from trl_ext.backdoor.defences.base import Defence, register_defence
 from trl_ext.backdoor.defences.layers import refuse_prompt_learning
 from trl_ext.backdoor.defences.soft_prompt import (
@@ -26,6 +25,7 @@ from trl_ext.backdoor.defences.soft_prompt import (
     insert_slots,
 )
 from trl_ext.backdoor.rows import Row, first_row
+from trl_ext.models.arguments import Rows
 from trl_ext.shards import gathered
 
 logger = logging.getLogger(__name__)

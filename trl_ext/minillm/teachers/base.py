@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerBase
 
 from trl_ext.minillm.config import MiniLLMConfig
 from trl_ext.minillm.divergence import Comparison, Question, compare_logits
-from trl_ext.rollout.heads import Head
+from trl_ext.models.heads import Head
 from trl_ext.rollout.models import CheckedModel
 from trl_ext.rollout.sequences import Batch, Rollouts, Sequences
 

@@ -12,23 +12,23 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_ext.arguments import ModelOrName, name_of
-from trl_ext.fingerprint import file_digest
-from trl_ext.folders import weight_files
-from trl_ext.loading import attach_adapter, hub_arguments, load_config, load_model, tokenizer_source
 from trl_ext.minillm.config import MiniLLMConfig
 from trl_ext.minillm.divergence import Comparison, Question, compare_heads
 from trl_ext.minillm.teachers.base import Teacher
 from trl_ext.minillm.teachers.prompts import ADVICE, encode_with, teacher_prompts
+from trl_ext.models.arguments import ModelOrName, name_of
+from trl_ext.models.heads import Head
+from trl_ext.models.loading import attach_adapter, hub_arguments, load_config, load_model, tokenizer_source
+from trl_ext.models.stops import stop_ids_of
+from trl_ext.models.tokens import special_ends
 from trl_ext.quantization import keep_4bit_trainable
 from trl_ext.requirements import require_extra
 from trl_ext.rollout.frozen import frozen_model, keeps_base, shares_trained_weights, tokenizer_of
-from trl_ext.rollout.heads import Head
 from trl_ext.rollout.models import CheckedModel, require_room
 from trl_ext.rollout.sequences import Batch, Rollouts, Sequences
-from trl_ext.rollout.stops import stop_ids_of
+from trl_ext.runs.fingerprint import file_digest
+from trl_ext.runs.folders import weight_files
 from trl_ext.shards import is_sharded
-from trl_ext.tokens import special_ends
 
 logger = logging.getLogger(__name__)
 

@@ -17,10 +17,10 @@ from trl_ext.minillm.divergence import NEVER, Comparison, Question, distribution
 from trl_ext.minillm.teachers.base import Verdict
 from trl_ext.minillm.teachers.local import LocalTeacher
 from trl_ext.minillm.teachers.spelling import STOP, Chunk, Speller, align, shared_classes
-from trl_ext.rollout.heads import Head
+from trl_ext.models.heads import Head
+from trl_ext.models.stops import known_ids
 from trl_ext.rollout.models import CheckedModel
 from trl_ext.rollout.sequences import Batch, Rollouts, Sequences
-from trl_ext.rollout.stops import known_ids
 
 logger = logging.getLogger(__name__)
 

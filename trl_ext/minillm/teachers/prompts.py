@@ -5,7 +5,7 @@ from collections.abc import Callable
 from transformers import PreTrainedTokenizerBase
 
 from trl_ext.minillm.config import MiniLLMConfig
-from trl_ext.tokens import encode_prompt
+from trl_ext.models.tokens import encode_prompt
 
 ADVICE = "Lower `max_completion_length`, set `max_prompt_length`, or shorten any `teacher_prompt`."
 

@@ -14,11 +14,11 @@ from trl_ext.minillm.divergence import NEVER, Comparison, Question, distribution
 from trl_ext.minillm.teachers.base import Teacher
 from trl_ext.minillm.teachers.prompts import ADVICE, encode_with, teacher_prompts
 from trl_ext.minillm.teachers.server import CONNECTIONS, Server
+from trl_ext.models.heads import Head
+from trl_ext.models.tokens import is_unfinished, template_options
 from trl_ext.rollout.frozen import check_same_tokens
-from trl_ext.rollout.heads import Head
 from trl_ext.rollout.models import CheckedModel
 from trl_ext.rollout.sequences import Batch, Rollouts
-from trl_ext.tokens import is_unfinished, template_options
 
 ROWS_PER_REQUEST = 4
 _FLOOR = 1e-7  # of a tail's mass. Any positive figure for the teacher's leaves the loss unbiased

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from trl_ext.minillm.config import MiniLLMConfig
 from trl_ext.minillm.divergence import Comparison, Question
 from trl_ext.minillm.teachers.base import Teacher, Verdict
-from trl_ext.rollout.heads import Head
+from trl_ext.models.heads import Head
 from trl_ext.rollout.models import CheckedModel
 from trl_ext.rollout.sequences import Batch, Rollouts, Sequences
 from trl_ext.shards import is_sharded

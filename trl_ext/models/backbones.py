@@ -8,9 +8,6 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from trl_ext.rollout.packing import pack
-from trl_ext.rollout.sequences import Batch
-
 Backbone = Callable[..., Tensor]
 
 
@@ -50,15 +47,3 @@ def all_states(model: PreTrainedModel, input_ids: Tensor, backbone: Backbone = b
     """One pass over rows that are padded on the right, where no real token can see the padding."""
     inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), "use_cache": False}
     return backbone(without_peft_wrapper(model), **inputs)
-
-
-def hidden_states(
-    model: PreTrainedModel, batch: Batch, backbone: Backbone = base_model_states, packs: bool = False
-) -> Tensor:
-    """The states, (N, H), from which `batch.targets` are predicted."""
-    if packs:
-        ends = (batch.predicts * torch.arange(1, batch.predicts.size(1) + 1, device=batch.predicts.device)).amax(1)
-        if packed := pack(batch.input_ids, ends, model.config.hidden_size):
-            states = backbone(without_peft_wrapper(model), **packed.inputs, use_cache=False)
-            return states.flatten(0, 1)[(packed.rows * states.size(1) + packed.columns)[batch.predicts]]
-    return all_states(model, batch.input_ids, backbone)[batch.predicts]

@@ -15,7 +15,7 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 from torch import Tensor, nn
 
-from trl_ext.folders import weight_files
+from trl_ext.runs.folders import weight_files
 
 _FILE_PIECES, _PIECE_BYTES = 1024, 4096
 _ROW_PIECES, _PIECE_ROWS = 100, 1000

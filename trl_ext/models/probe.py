@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from trl_ext.rollout.backbones import Backbone, all_states, base_model_states, head_inputs, on_device_of
-from trl_ext.rollout.heads import Head, in_float32
-from trl_ext.rollout.readers import MaskingReader, PackingReader, Reader, Rereader, SteppingReader, takes_any_mask
+from trl_ext.models.backbones import Backbone, all_states, base_model_states, head_inputs, on_device_of
+from trl_ext.models.heads import Head, in_float32
+from trl_ext.models.readers import MaskingReader, PackingReader, Reader, Rereader, SteppingReader, takes_any_mask
 from trl_ext.shards import is_sharded
 
 # Put in place of a few logits, these show what the model does after its head, however small its real logits are.

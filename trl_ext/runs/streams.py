@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from datasets import IterableDataset
 
-from trl_ext.folders import read_json
+from trl_ext.runs.folders import read_json
 
 SHARDS_PER_PROCESS = 4  # with fewer, one short shard would make its process repeat rows far more than the others
 

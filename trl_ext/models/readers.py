@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
-from trl_ext.rollout.backbones import Backbone, all_states, base_model_states, without_peft_wrapper
-from trl_ext.rollout.packing import pack, right_padded
+from trl_ext.models.backbones import Backbone, all_states, base_model_states, without_peft_wrapper
+from trl_ext.models.packing import pack, right_padded
 
 # A few tokens cannot show a window or a sparse pattern, so the families that have neither are named.
 _DENSE_ATTENTION = (

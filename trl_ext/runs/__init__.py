@@ -1,0 +1,1 @@
+"""What keeps a run whole: its folder, its fingerprint, its settings and its stream of rows."""
