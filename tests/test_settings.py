@@ -3,15 +3,17 @@
 When TRL or transformers adds one, find what reads it in each trainer, then list it here.
 """
 
+import math
 import warnings
 from dataclasses import dataclass, field, fields
+from types import SimpleNamespace
 
 import pytest
 from trl import SFTConfig
 
 from tests import tiny
 from trl_ext import BackdoorRemovalConfig, BackdoorSFTConfig, EditFlowConfig
-from trl_ext.runs.settings import refuse_changed, warn_unused
+from trl_ext.runs.settings import check_range, refuse_changed, warn_unused
 
 # Read by code of the parents that our trainers keep, or by our own.
 HONOURED_BY_ALL = """
@@ -109,3 +111,11 @@ def test_a_default_may_come_from_a_factory():
     with pytest.warns(UserWarning) as caught:
         warn_unused(Config(2, ["a"]), reasons)
     assert len(caught) == 2
+
+
+def test_a_range_check_names_the_field_and_its_bounds():
+    check_range(SimpleNamespace(a=0, b=1, c=None), "a", "b", "c", at_least=0, at_most=1, optional=True)
+    check_range(SimpleNamespace(a=math.inf), "a", above=0, at_most=math.inf)
+    for value in (0, 1, -1, math.nan, math.inf, None, "0.5"):
+        with pytest.raises(ValueError, match=r"`rate` must be .*above 0 and below 1, got"):
+            check_range(SimpleNamespace(rate=value), "rate", above=0, below=1)

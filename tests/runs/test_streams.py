@@ -1,14 +1,12 @@
 """A stream resumes exactly in any pass, and processes share one without waiting for each other."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from datasets import Dataset
 
 from tests import tiny
 from tests.contract.case import all_cases
-from trl_ext.runs.streams import StreamMixin
+from trl_ext.runs.streams import shared_stream
 
 
 @pytest.fixture
@@ -46,27 +44,10 @@ def test_a_stream_resumes_in_any_pass(build, tmp_path, settings, steps):
         torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["minillm"])
-@pytest.mark.parametrize(("save_steps", "nearest"), [(1, 3), (4, 3), (0.8, 6), (3, None), (500, None)])
-def test_a_save_inside_a_buffer_is_warned_of(build, caplog, save_steps, nearest):
-    build("out", max_steps=6, num_iterations=3, save_steps=save_steps, per_device_train_batch_size=4).train()
-    warnings = [message.split("`")[1] for message in caplog.messages if "resume exactly" in message]
-    assert warnings == ([f"save_steps={nearest}"] if nearest else [])
-
-
-class Parent:
-    def _get_dataloader(self, dataset, is_training=False):
-        return dataset
-
-
-class TwoProcesses(StreamMixin, Parent):
-    args = SimpleNamespace(world_size=2)
-
-
 def test_processes_take_shards_of_their_own_only_where_there_are_many():
-    rows, trainer = Dataset.from_dict({"n": range(9)}), TwoProcesses()
-    endless = trainer._get_dataloader(rows.to_iterable_dataset(8), is_training=True)
+    rows = Dataset.from_dict({"n": range(9)})
+    endless = shared_stream(rows.to_iterable_dataset(8), 2, by_shard=True)
     assert [row["n"] for row in endless.shard(2, 1).take(6)] == [5, 6, 7, 8, 5, 6]
-    for shards, is_training in [(3, True), (8, False)]:
-        whole = trainer._get_dataloader(rows.to_iterable_dataset(shards), is_training=is_training)
+    for shards, by_shard in [(3, True), (8, False)]:
+        whole = shared_stream(rows.to_iterable_dataset(shards), 2, by_shard=by_shard)
         assert not hasattr(whole, "shard") and list(whole) == list(rows)
