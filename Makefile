@@ -4,16 +4,19 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo test test-fast test-gpu lint docs peers bench
+.PHONY: demo test test-all test-fast test-gpu lint docs peers bench
 
 demo: .venv/installed
 	$(BIN)/trl-ext minillm --config minillm_cpu
 
 test: .venv/installed-dev
+	$(PYTEST) -m "not sweep"
+
+test-all: .venv/installed-dev
 	$(PYTEST)
 
 test-fast: .venv/installed-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not sweep"
 
 # On CUDA, transformers would fetch kernels from the Hub, and fail without a network.
 test-gpu: .venv/installed-dev

@@ -46,4 +46,4 @@ def test_every_config_field_has_help(name):
 def test_importing_the_package_loads_no_trainer(tmp_path):
     script = tmp_path / "imports.py"
     script.write_text("import sys, trl_ext\nprint([name for name in sys.modules if name.startswith('trl.trainer')])")
-    assert run_script(script).splitlines()[-1] == "[]"
+    assert run_script(script, fresh=True).splitlines()[-1] == "[]"
