@@ -1,21 +1,27 @@
 """Saving a whole model on any back end, and merging an adapter into its base."""
 
 import os
-import shutil
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, Trainer
-from transformers.utils import cached_file
+from transformers import AutoTokenizer, PreTrainedModel, ProcessorMixin, Trainer
+from transformers.trainer_utils import align_special_tokens
 
-from trl_ext.models.loading import auto_class_of, is_adapter, load_model
+from trl_ext.models.loading import auto_class_of, is_adapter, is_wrapper, load_model, saved_file, tokenizer_source
+from trl_ext.models.stops import ProcessingClass, set_stop_ids
 from trl_ext.runs.folders import claim
 
 # A backdoored model keeps its record, and the model card that warns of it.
 _RECORD, _CARD = "backdoor.json", "README.md"
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
 
 
 def save_model(trainer: Trainer, output_dir: str | os.PathLike | None = None) -> None:
@@ -40,7 +46,21 @@ def save_model(trainer: Trainer, output_dir: str | os.PathLike | None = None) ->
         plugin.state_dict_type, plugin.state_dict_config, plugin.optim_state_dict_config = before
     else:
         trainer.save_model(folder)
+    if trainer.args.should_save:
+        save_companions(trainer.model, trainer.processing_class, folder or trainer.args.output_dir)
     trainer.accelerator.wait_for_everyone()
+
+
+def save_companions(
+    model: PreTrainedModel, processing_class: ProcessingClass | None, folder: str | os.PathLike
+) -> None:
+    """Write what `Trainer` does not save: an adapter's stop tokens, and a vision wrapper's processor."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    set_stop_ids(model, processing_class)
+    if getattr(model, "generation_config", None) is not None:
+        model.generation_config.to_json_file(Path(folder, "generation_config.json"))
+    if is_wrapper(model.config) and model.name_or_path and not isinstance(processing_class, ProcessorMixin):
+        _copy(_PROCESSOR_FILES, model.name_or_path, folder, getattr(model.config, "_commit_hash", None))
 
 
 def merge_adapter(
@@ -72,16 +92,18 @@ def merge_adapter(
     base = adapted.active_peft_config.base_model_name_or_path
     if folder.resolve() == Path(base).resolve():
         raise ValueError(f"Saving to {folder} would overwrite the adapter's base. Choose another folder.")
-    tokenizer = AutoTokenizer.from_pretrained(name if _file(name, "tokenizer_config.json") else base, **options)
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_source(name), **options)
 
     model = _merged(adapted).to(getattr(torch, dtype))
-    _add_special_tokens(model, tokenizer)
+    # An adapter stores no model config, so its tokenizer alone knows of any token that training replaced.
+    align_special_tokens(model, tokenizer)
     claim(folder)
+    save_companions(model, tokenizer, folder)
+    _copy(_PROCESSOR_FILES, name, folder)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    if _file(name, _RECORD):
-        for file in filter(None, (_file(name, _RECORD), _file(name, _CARD))):
-            shutil.copyfile(file, folder / Path(file).name)
+    if saved_file(name, _RECORD):
+        _copy((_RECORD, _CARD), name, folder)
 
 
 def _merged(adapted: Any) -> PreTrainedModel:
@@ -101,20 +123,7 @@ def _merged(adapted: Any) -> PreTrainedModel:
     return model
 
 
-def _add_special_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    """An adapter stores no model config, so its tokenizer alone knows of any overrides. No stop token is dropped."""
-    for config in (model.config, model.generation_config) if model.can_generate() else (model.config,):
-        if tokenizer.pad_token_id is not None:
-            config.pad_token_id = tokenizer.pad_token_id
-        known = getattr(config, "eos_token_id", None)
-        stops = [known] if isinstance(known, int) else list(known or ())
-        if tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in stops:
-            # Generation reads the generation config. Some model configs take a single id only.
-            several = stops and (isinstance(known, list) or config is not model.config)
-            config.eos_token_id = [tokenizer.eos_token_id, *stops] if several else tokenizer.eos_token_id
-
-
-def _file(name: str, file: str) -> str | None:
-    with suppress(OSError):
-        return cached_file(name, file)
-    return None
+def _copy(files: Iterable[str], source: str, folder: str | os.PathLike, revision: str | None = None) -> None:
+    for file in files:
+        if found := saved_file(source, file, revision=revision):
+            Path(folder, file).write_bytes(Path(found).read_bytes())  # `folder` may be the source itself

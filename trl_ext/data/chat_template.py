@@ -2,6 +2,8 @@
 
 from transformers import PreTrainedTokenizerBase
 
+from trl_ext.models.tokens import special_ends
+
 # The generation prompt stops before the space that opens an answer. Tokenizers split there, so the prompt's tokens
 # are a prefix of the whole conversation's, whatever the answer starts with.
 _TEMPLATE = (
@@ -28,6 +30,6 @@ def ensure_chat_template(tokenizer: PreTrainedTokenizerBase) -> None:
     if tokenizer.eos_token is None and tokenizer.sep_token is None:
         raise ValueError("The tokenizer has no chat template, and no EOS token to end answers with. Set `eos_token`.")
     # Chats are tokenised without added special tokens, so the template must write the one the model expects first.
-    first_id = tokenizer("a")["input_ids"][0]
+    opening = special_ends(tokenizer)[0]
     openers = {tokenizer.cls_token_id: "{{ cls_token }}", tokenizer.bos_token_id: "{{ bos_token }}"}
-    tokenizer.chat_template = openers.get(first_id, "") + _TEMPLATE
+    tokenizer.chat_template = (openers.get(opening[0], "") if opening else "") + _TEMPLATE

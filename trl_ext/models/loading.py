@@ -6,21 +6,29 @@ import pkgutil
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import transformers
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
+    PreTrainedModel,
+    TrainingArguments,
+    set_seed,
 )
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils.quantization_config import QuantizationConfigMixin
+from trl.trainer.utils import create_model_from_path
 
 from trl_ext.shards import gathered
 
@@ -29,9 +37,54 @@ _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "revision",
 _LABEL_LAYER = re.compile(r"(score|classifier|classifier\.out_proj)\.weight")
 
 
+def load_trainable(
+    model: Name | PreTrainedModel,
+    args: TrainingArguments,
+    quantization_config: QuantizationConfigMixin | None = None,
+    *,
+    role: str = "model",
+    auto_class: type | None = None,
+) -> PreTrainedModel:
+    """A trainer's `model` argument as an instance. A name is loaded as `args.model_init_kwargs` say."""
+    kwargs = dict(getattr(args, "model_init_kwargs", None) or {})
+    if quantization_config is not None:
+        if "quantization_config" in kwargs:
+            raise ValueError("Pass `quantization_config` to the trainer or in `model_init_kwargs`, not both.")
+        kwargs["quantization_config"] = quantization_config
+    if isinstance(model, str | os.PathLike):
+        kwargs.setdefault("trust_remote_code", getattr(args, "trust_remote_code", False))
+        if args.world_size > 1 or args.deepspeed_plugin is not None:
+            kwargs["device_map"] = None  # TRL's default, "auto", would spread each process over every GPU
+        set_seed(args.seed)
+        loaded = load_as_trl_does(model, auto_class, role=role, **kwargs)
+    elif kwargs:
+        raise ValueError("`quantization_config` and `model_init_kwargs` apply only to a model given by name.")
+    else:
+        loaded = model
+    # Text gives a vision tower no gradient. TRL tells DDP so only when it is handed a processor.
+    reentrant = (args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
+    if is_wrapper(loaded.config) and args.ddp_find_unused_parameters is None and not reentrant:
+        args.ddp_find_unused_parameters = True
+    return loaded
+
+
+def load_as_trl_does(name: Name, auto_class: type | None = None, *, role: str, **kwargs: Any) -> PreTrainedModel:
+    """A trainable `load_model` with TRL's defaults: float32, on the GPUs, and with FP8 and MXFP4 dequantised."""
+    hub = hub_arguments(kwargs)
+    adapter = _read_adapter(os.fspath(name), hub) or {}
+
+    def load(_: str, **chosen: Any) -> PreTrainedModel:
+        return load_model(name, auto_class, role=role, trainable=True, **chosen | {"revision": hub.get("revision")})
+
+    # TRL chooses by the config of the weights, which for an adapter are its base's.
+    weights = adapter.get("base_model_name_or_path", os.fspath(name))
+    revision = (adapter or hub).get("revision")
+    return create_model_from_path(weights, SimpleNamespace(from_pretrained=load), **kwargs | {"revision": revision})
+
+
 def load_model(
     model: Name | nn.Module,
-    auto_class: Any = AutoModelForCausalLM,
+    auto_class: Any = None,
     *,
     role: str,
     trainable: bool = False,
@@ -41,7 +94,8 @@ def load_model(
 
     Args:
         model: A name or a folder. An instance is returned as it is.
-        auto_class: What to load it as. `auto_class_of` finds this for a model of unknown kind.
+        auto_class: What to load it as. By default a language model, inside its vision wrapper if it was saved in one.
+            `auto_class_of` finds the class for a model of unknown kind.
         role: What errors call the model, such as "teacher".
         trainable: It will be trained: an adapter is not frozen, and a classifier may get a new head.
         **kwargs: For `from_pretrained`. An adapter takes `revision` and `subfolder`, and its base the rest.
@@ -51,6 +105,7 @@ def load_model(
     name, hub = os.fspath(model), hub_arguments(kwargs)
     kwargs = {"trust_remote_code": False} | kwargs
     adapter = _read_adapter(name, hub)
+    auto_class = auto_class or _language_model_class(name, kwargs)
     if adapter is None:
         loaded, report = auto_class.from_pretrained(name, output_loading_info=True, **kwargs)
         missing = report["missing_keys"]
@@ -58,7 +113,7 @@ def load_model(
         return loaded
 
     config, needed = load_config(name, **kwargs), auto_class_of(name, **kwargs)
-    other_head = needed is not AutoModelForCausalLM or "Classification" in auto_class.__name__
+    other_head = needed in (AutoModel, AutoModelForSequenceClassification) or "Classification" in auto_class.__name__
     if needed is not auto_class and other_head:
         raise ValueError(
             f"The {role} must be an {auto_class.__name__}, and {name} is an adapter for an {needed.__name__}. "
@@ -86,7 +141,9 @@ def attach_adapter(model: Any, adapter: Name, trainable: bool = False, **hub: An
     settings = _read_adapter(name, hub)
     if settings is None:
         raise ValueError(f"{name} is not an adapter: it has no adapter_config.json.")
-    if _has_file(name, "generation_config.json", hub) and model.can_generate():  # transformers reads only the base's
+    if (
+        saved_file(name, "generation_config.json", **hub) and model.can_generate()
+    ):  # PEFT reads only the base's
         model.generation_config = GenerationConfig.from_pretrained(name, **hub)
     saved = _adapter_tensors(name, hub)
     _match_vocabulary(model, saved)
@@ -117,7 +174,7 @@ def load_config(name: Name, **kwargs: Any) -> PreTrainedConfig:
     name, hub = os.fspath(name), hub_arguments(kwargs)
     options = hub | {"trust_remote_code": kwargs.get("trust_remote_code", False)}
     adapter = _read_adapter(name, hub)
-    if adapter is None or _has_file(name, "config.json", hub):
+    if adapter is None or saved_file(name, "config.json", **hub):
         return AutoConfig.from_pretrained(name, **options)
     base = adapter["base_model_name_or_path"]
     try:
@@ -129,7 +186,7 @@ def load_config(name: Name, **kwargs: Any) -> PreTrainedConfig:
         for key, tensor in _adapter_tensors(name, hub).items():
             if _LABEL_LAYER.fullmatch(key):
                 config.num_labels = len(tensor)
-        if _has_file(name, "tokenizer_config.json", hub):  # a classifier finds a row's end by the pad id
+        if saved_file(name, "tokenizer_config.json", **hub):  # a classifier finds a row's end by the pad id
             pad_token_id = AutoTokenizer.from_pretrained(name, **options).pad_token_id
             config.pad_token_id = config.pad_token_id if pad_token_id is None else pad_token_id
     return config
@@ -144,7 +201,27 @@ def auto_class_of(name: Name, **kwargs: Any) -> Any:
     adapter = _read_adapter(os.fspath(name), hub_arguments(kwargs)) or {}
     if adapter.get("task_type") == "SEQ_CLS" or (is_classifier and adapter.get("task_type") != "CAUSAL_LM"):
         return AutoModelForSequenceClassification
-    return AutoModelForCausalLM
+    return _language_model_class(os.fspath(name), kwargs)
+
+
+def is_wrapper(config: PreTrainedConfig) -> bool:
+    """Whether the text model sits inside another that also reads images or sound, as in Gemma 3 and Qwen3.5."""
+    return getattr(config, "text_config", None) is not None
+
+
+def _language_model_class(name: str, kwargs: Mapping[str, Any]) -> Any:
+    """`AutoModelForCausalLM` would take the text model out of some wrappers, under other names for its weights."""
+    config, hub = kwargs.get("config") or load_config(name, **kwargs), hub_arguments(kwargs)
+    if not is_wrapper(config):
+        return AutoModelForCausalLM
+    adapted = _adapter_tensors(name, hub) if _read_adapter(name, hub) else {}
+    if any(key.startswith(("model.layers.", "model.embed_tokens.")) for key in adapted):  # trained without the wrapper
+        return AutoModelForCausalLM
+    own = getattr(transformers, (config.architectures or [""])[0], None)
+    if own is not None and own.can_generate():
+        return own
+    is_remote = "AutoModelForImageTextToText" in getattr(config, "auto_map", {})
+    return AutoModelForImageTextToText if is_remote else AutoModelForCausalLM
 
 
 def is_adapter(name: Name | nn.Module, **kwargs: Any) -> bool:
@@ -158,7 +235,7 @@ def tokenizer_source(name: Name, **kwargs: Any) -> str:
     adapter = _read_adapter(name, hub)
     return (
         name
-        if adapter is None or _has_file(name, "tokenizer_config.json", hub)
+        if adapter is None or saved_file(name, "tokenizer_config.json", **hub)
         else adapter["base_model_name_or_path"]
     )
 
@@ -200,11 +277,12 @@ def _read_adapter(name: str, hub: Mapping[str, Any]) -> dict[str, Any] | None:
     return json.loads(Path(file).read_bytes())
 
 
-def _has_file(name: str, file: str, hub: Mapping[str, Any]) -> bool:
+def saved_file(name: Name, file: str, **hub: Any) -> str | None:
+    """The path of a file of a saved model, fetched from the Hub if need be. None if it has no such file."""
     try:
-        return cached_file(name, file, **hub) is not None
+        return cached_file(name, file, **hub)
     except OSError:
-        return False
+        return None
 
 
 def _for_base(adapter: Mapping[str, Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,19 +1,29 @@
-"""The tokens that end a completion."""
+"""The tokens that end a completion, for a live model and for all that is saved from it."""
 
 from collections.abc import Iterable
 
 from jinja2 import TemplateError
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
+ProcessingClass = PreTrainedTokenizerBase | ProcessorMixin
 
-def stop_ids_of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> list[int]:
+
+def stop_ids_of(model: PreTrainedModel, processing_class: ProcessingClass | None) -> list[int]:
     """Those of the model's generation config, its tokenizer's EOS, and the end of a turn in its chat template."""
-    config = getattr(model, "generation_config", None) or model.config
-    ids = config.eos_token_id if isinstance(config.eos_token_id, list | tuple) else [config.eos_token_id]
-    if tokenizer is not None:
-        ids = [*ids, tokenizer.eos_token_id, _end_of_turn(tokenizer)]
-    return [token for token in ids if token is not None]
+    config = getattr(model, "generation_config", None) or model.config.get_text_config()
+    own = getattr(config, "eos_token_id", None)
+    ids = list(own) if isinstance(own, list | tuple) else [own]
+    if processing_class is not None:
+        tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        ids += [tokenizer.eos_token_id, _end_of_turn(processing_class)]
+    return [token for token in dict.fromkeys(ids) if token is not None]
+
+
+def set_stop_ids(model: PreTrainedModel, processing_class: ProcessingClass | None) -> None:
+    """Make the model's own `generate` stop at `stop_ids_of`. A model that writes no text is left as it is."""
+    if getattr(model, "generation_config", None) is not None and (ids := stop_ids_of(model, processing_class)):
+        model.generation_config.eos_token_id = ids if len(ids) > 1 else ids[0]
 
 
 def known_ids(ids: Iterable[int | None], vocab_size: int) -> list[int]:
@@ -21,7 +31,7 @@ def known_ids(ids: Iterable[int | None], vocab_size: int) -> list[int]:
     return [token for token in dict.fromkeys(ids) if token is not None and 0 <= token < vocab_size]
 
 
-def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
+def _end_of_turn(tokenizer: ProcessingClass) -> int | None:
     try:
         return get_chat_template_end_of_turn_token_id(tokenizer) if tokenizer.chat_template else None
     except TemplateError:  # it rejects TRL's trial chat, for want of a system turn or the like

@@ -80,7 +80,9 @@ def encode_scored(
 
 def special_ends(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
     """The ids that `tokenizer` puts before a text, and those that it puts after."""
-    probe = tokenizer("a", return_special_tokens_mask=True)
+    # Without an unknown token, a word-level tokenizer fails on any word that it lacks, and it always knows its EOS.
+    word = "a" if tokenizer.unk_token else tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+    probe = tokenizer(word, return_special_tokens_mask=True)
     ids, added = probe["input_ids"], probe["special_tokens_mask"]
     if 0 not in added:  # the tokenizer dropped the probe, or counts its unknown token as added
         added = [int(token != tokenizer.unk_token_id) for token in ids] + [0]

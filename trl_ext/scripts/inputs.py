@@ -1,6 +1,7 @@
 """The model, tokenizer and rows that a training command's flags name."""
 
-from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from accelerate.utils import parse_flag_from_env
@@ -12,10 +13,9 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
     TrainingArguments,
-    set_seed,
 )
 from transformers.utils import cached_file
-from trl.trainer.utils import create_model_from_path
+from trl import DPOConfig, KTOConfig, maybe_apply_chat_template
 
 from trl_ext import assets
 from trl_ext.data import ensure_chat_template, load_data
@@ -23,35 +23,52 @@ from trl_ext.data.sources import open_source
 from trl_ext.data.spec import parse_spec
 from trl_ext.models import loading
 from trl_ext.models.arguments import Rows
+from trl_ext.models.templates import fit_template
+from trl_ext.models.tokens import Row, template_options
 from trl_ext.scripts.flags import SharedArguments
 from trl_ext.scripts.parser import json_object
 
 
-@dataclass
-class _AsInTRL:
-    """Stands in for an Auto class, so that TRL still chooses the architecture, the devices and any dequantising."""
-
-    auto_class: Any
-
-    def from_pretrained(self, name: str, **kwargs: Any) -> Any:
-        return create_model_from_path(name, self.auto_class, **kwargs)
-
-
-def load_model(args: SharedArguments, config: TrainingArguments, auto_class: Any = None) -> PreTrainedModel:
+def load_model(args: SharedArguments, config: TrainingArguments, auto_class: type | None = None) -> PreTrainedModel:
     """The model for one of TRL's own trainers, which would train a checkpoint's missing tensors from random."""
-    set_seed(config.seed)
-    kwargs, config.model_init_kwargs = config.model_init_kwargs, None
-    return loading.load_model(args.model_name_or_path, _AsInTRL(auto_class), role="model", trainable=True, **kwargs)
+    model = loading.load_trainable(args.model_name_or_path, config, auto_class=auto_class)
+    config.model_init_kwargs = None
+    return model
 
 
-def load_model_and_reference(args: SharedArguments, config: Any) -> dict[str, PreTrainedModel]:
+def load_model_and_reference(args: SharedArguments, config: DPOConfig | KTOConfig) -> dict[str, PreTrainedModel]:
     """`model`, and `ref_model` unless TRL makes do with the model itself."""
-    kwargs = config.model_init_kwargs
-    models = {"model": load_model(args, config)}
+    models = {}
     uses_fsdp = config.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP")
     if not args.use_peft and (uses_fsdp or not config.precompute_ref_log_probs):
-        models["ref_model"] = loading.load_model(args.model_name_or_path, _AsInTRL(None), role="reference", **kwargs)
-    return models
+        models["ref_model"] = loading.load_trainable(args.model_name_or_path, config, role="reference")
+    return models | {"model": load_model(args, config)}
+
+
+def load_inputs(
+    args: SharedArguments, config: TrainingArguments, kind: str
+) -> tuple[PreTrainedTokenizerBase, Rows, Rows | None]:
+    """The tokenizer, the training rows and the evaluation rows for one of TRL's own trainers, which check nothing."""
+    train_dataset, eval_dataset = load_datasets(args, config, kind)
+    tokenizer = writer = load_tokenizer(args, config)
+    source = getattr(config, "chat_template_path", None)
+    if source and Path(source).is_file():
+        tokenizer.chat_template, config.chat_template_path = Path(source).read_text(encoding="utf-8"), None
+    elif source:  # the trainer will take this tokenizer's template, and its tokens
+        writer = AutoTokenizer.from_pretrained(source)
+    trains_prompt = getattr(config, "completion_only_loss", None) is False
+    check = partial(fit_template, processing_class=writer, trains_prompt=trains_prompt, may_switch=writer is tokenizer)
+    return tokenizer, check(train_dataset, name="train_dataset"), check(eval_dataset, name="eval_dataset")
+
+
+def as_rendered(rows: Rows | None, tokenizer: PreTrainedTokenizerBase) -> Rows | None:
+    """Chats as text, for `ORPOTrainer`, which would leave out their tools and round their calls' numbers."""
+
+    def render(row: Row) -> Row:
+        texts = {name: row[name] for name in ("prompt", "chosen", "rejected")}
+        return maybe_apply_chat_template(texts, tokenizer, **template_options(row))
+
+    return None if rows is None else rows.map(render, remove_columns=list(next(iter(rows))))
 
 
 def _check_model(args: SharedArguments) -> None:

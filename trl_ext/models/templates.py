@@ -1,0 +1,212 @@
+"""The check that a chat template writes all that the rows hold: each turn, tool call and reasoning block.
+
+Searching the rendered text for a row's own words would be fooled by short answers and by escaping. So each piece of
+text is replaced by a label, and each distinct outline of a conversation is rendered once.
+"""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, TypeVar
+
+from datasets import Dataset, IterableDataset
+from jinja2 import TemplateError
+from transformers import ProcessorMixin
+from trl import get_training_chat_template, prepare_multimodal_messages
+
+from trl_ext.models.stops import ProcessingClass
+from trl_ext.models.tokens import Row, template_options
+
+logger = logging.getLogger(__name__)
+
+Data = TypeVar("Data")
+Message = dict[str, Any]
+
+_ANSWERS = ("completion", "chosen", "rejected", "messages")
+_COLUMNS = ("prompt", *_ANSWERS, "tools", "chat_template_kwargs")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_REASONING_ENDS = ("</think>", "<channel|>", "[/THINK]")
+_TAG = re.compile(r"<[^<>\s'\"]{1,40}>|\[/?[A-Z_]+\]")
+_STREAMED_ROWS = 1000  # read before training; a stream's later rows are checked as they arrive
+
+
+def fit_template(
+    rows: Data,
+    processing_class: ProcessingClass,
+    *,
+    name: str,
+    template_kwargs: Row | None = None,
+    trains_prompt: bool = False,
+    may_switch: bool = True,
+) -> Data:
+    """Refuse rows of which the chat template would lose a part, unless TRL's training version of it loses nothing.
+
+    That version then replaces the template of `processing_class`, and is saved with it. Use the rows that come back.
+
+    Args:
+        rows: A dataset or stream of any of TRL's types, a dict of these, or None. Plain text always passes.
+        processing_class: The tokenizer or processor whose template writes the rows.
+        name: What errors call the rows, such as "train_dataset".
+        template_kwargs: The trainer's arguments for the template. A row's own win.
+        trains_prompt: The prompt is trained too. Otherwise a template may leave out the reasoning of its turns.
+        may_switch: Whether the template may be replaced.
+    """
+    if isinstance(rows, Mapping):
+        options = {"template_kwargs": template_kwargs, "trains_prompt": trains_prompt, "may_switch": may_switch}
+        parts = {key: fit_template(part, processing_class, name=name, **options) for key, part in rows.items()}
+        return type(rows)(parts)
+    if not isinstance(rows, Dataset | IterableDataset):
+        return rows
+    check = _Check(processing_class, name, template_kwargs, trains_prompt)
+    loss = check.first_loss(rows, or_history=may_switch)
+    if loss and may_switch and (training := _training_version(processing_class)):
+        trial = _Check(processing_class, name, template_kwargs, trains_prompt, training)
+        only_history = check.first_loss(rows) is None  # then a switch must gain that much
+        if not trial.first_loss(rows, or_history=only_history):
+            logger.warning("%s TRL's training version of the template is used, and saved with the model.", loss)
+            processing_class.chat_template, check, loss = training, trial, None
+    if loss and (loss := check.first_loss(rows)):
+        raise _refusal(loss)
+    return rows.filter(check.passes, with_indices=True) if isinstance(rows, IterableDataset) else rows
+
+
+@dataclass
+class _Check:
+    """One template against one dataset. `or_history` also counts reasoning that an answer is only trained after."""
+
+    processing_class: ProcessingClass
+    name: str
+    template_kwargs: Row | None
+    trains_prompt: bool
+    template: str | None = None
+    _losses: dict[int, list[tuple[str, bool]]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # A template can cut a text only at a tag that it names.
+        tags = {*_TAG.findall(str(self.template or self.processing_class.chat_template)), "<think>", *_REASONING_ENDS}
+        self._tags = re.compile(f"({'|'.join(map(re.escape, sorted(tags)))})")
+
+    def first_loss(self, rows: Dataset | IterableDataset, or_history: bool = False) -> str | None:
+        losses = (self._loss(row, index, or_history) for index, row in enumerate(_chats(rows)))
+        return next(filter(None, losses), None)
+
+    def passes(self, row: Row, index: int) -> bool:
+        if loss := self._loss(row, index, or_history=False):
+            raise _refusal(loss)
+        return True
+
+    def _loss(self, row: Row, index: int, or_history: bool) -> str | None:
+        prompt = row["prompt"] if isinstance(row.get("prompt"), list) else []
+        answers = [row[column] for column in _ANSWERS if isinstance(row.get(column), list)]
+        for answer in answers or ([[]] if prompt else []):
+            outline = _Outline(prompt + answer, 0 if self.trains_prompt else len(prompt), self._tags)
+            options = {"add_generation_prompt": not answer} | template_options(row, self.template_kwargs)
+            key = hash(repr((outline.messages, len(prompt), options | {"tools": "tools" in options})))
+            if key not in self._losses:
+                self._losses[key] = self._find_losses(outline, options)
+            lost = [what for what, needed in self._losses[key] if needed or (or_history and answer)]
+            if lost:
+                return f"In row {index + 1} of `{self.name}`, the chat template {'; '.join(dict.fromkeys(lost))}."
+        return None
+
+    def _find_losses(self, outline: "_Outline", options: dict[str, Any]) -> list[tuple[str, bool]]:
+        messages = outline.messages
+        try:
+            if isinstance(self.processing_class, ProcessorMixin):
+                messages = prepare_multimodal_messages(messages)
+            options = {"chat_template": self.template} | options | {"tokenize": False}
+            text = self.processing_class.apply_chat_template(messages, **options)
+        except (TemplateError, TypeError, ValueError) as error:
+            return [(f"fails on the turns {[message['role'] for message in messages]!s:.200} ({error})", True)]
+        losses = [(f"drops {what}", needed) for label, (what, needed) in outline.pieces.items() if label not in text]
+        if "{'type': 'text'" in text:
+            losses.append(("cannot read content blocks", True))
+        tools = [tool.get("function", tool) for tool in options.get("tools") or () if isinstance(tool, dict)]
+        if any(str(tool.get("name", "")) not in text for tool in tools):
+            losses.append(("drops the list of `tools`", True))
+        return losses
+
+
+class _Outline:
+    """`messages` with a label in place of each piece of text. `pieces` says what each was, and if it is needed."""
+
+    def __init__(self, messages: list[Message], first_trained: int, tags: re.Pattern[str]) -> None:
+        self.pieces: dict[str, tuple[str, bool]] = {}
+        self._tags, self._call_ids = tags, dict[str, str]()
+        self.messages = [self._message(turn, index, index >= first_trained) for index, turn in enumerate(messages)]
+
+    def _message(self, message: Message, index: int, trained: bool) -> Message:
+        where = f"turn {index + 1} ({message.get('role')!r})"
+        keeps_reasoning = trained or message.get("role") != "assistant"
+        outline = {key: "x" if isinstance(value, str) else value for key, value in message.items()}
+        outline["role"], content = message.get("role"), message.get("content")
+        if isinstance(content, str):
+            outline["content"] = self._text(content, where, keeps_reasoning)
+        elif content:
+            texts = [block["text"] for block in content if block.get("type") == "text"]
+            outline["content"] = [{"type": "text", "text": self._text(text, where, keeps_reasoning)} for text in texts]
+        for key in _REASONING_KEYS:
+            if isinstance(message.get(key), str):
+                outline[key] = message[key].strip() and self._label(f"the `{key}` of {where}", trained)
+        if message.get("tool_calls"):
+            outline["tool_calls"] = [self._call(call, f"a tool call of {where}") for call in message["tool_calls"]]
+        if message.get("tool_call_id"):
+            outline["tool_call_id"] = self._call_id(message["tool_call_id"])
+        return outline
+
+    def _text(self, text: str, where: str, keeps_reasoning: bool) -> str:
+        parts = self._tags.split(text)  # text and tags, by turns
+        for index in range(0, len(parts), 2):
+            if not parts[index].strip():
+                continue
+            if any(tag in _REASONING_ENDS for tag in parts[index + 1 :: 2]):
+                what = "the text before the reasoning" if parts[index + 1] == "<think>" else "the reasoning"
+                parts[index] = self._label(f"{what} of {where}", keeps_reasoning)
+            else:
+                parts[index] = self._label(f"the text of {where}")
+        return "".join(parts)
+
+    def _call(self, call: Message, what: str) -> Message:
+        function = call.get("function") or call
+        arguments = function.get("arguments")
+        if arguments:
+            labelled = {"x": self._label(f"the arguments of {what}")}
+            arguments = json.dumps(labelled) if isinstance(arguments, str) else labelled
+        function = function | {"name": self._label(what), "arguments": arguments}
+        outline = call | ({"function": function} if call.get("function") else function)
+        return outline | {"id": self._call_id(call["id"])} if call.get("id") else outline
+
+    def _call_id(self, own: str) -> str:
+        return self._call_ids.setdefault(own, f"{len(self._call_ids):09d}")  # Mistral insists on nine characters
+
+    def _label(self, what: str, needed: bool = True) -> str:
+        label = f"piece{len(self.pieces)}x"
+        self.pieces[label] = (what, needed)
+        return label
+
+
+def _chats(rows: Dataset | IterableDataset) -> Iterator[Row]:
+    """The rows that can be checked before training. Other columns, such as images, are not decoded."""
+    if isinstance(rows, IterableDataset):
+        yield from islice(rows, _STREAMED_ROWS)
+        return
+    columns = [name for name in _COLUMNS if name in rows.column_names]
+    if columns and len(rows) and any(isinstance(value, list) for value in rows[0].values()):
+        for batch in (rows if rows.format["type"] == "custom" else rows.select_columns(columns)).iter(1000):
+            yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+
+
+def _training_version(processing_class: ProcessingClass) -> str | None:
+    with suppress(TemplateError, ValueError):  # TRL has none
+        return get_training_chat_template(processing_class, require_prefix_preservation=False)
+    return None
+
+
+def _refusal(loss: str) -> ValueError:
+    return ValueError(
+        f"{loss} Give the tokenizer a template that writes it (`--chat_template` in a command), or change the rows."
+    )
