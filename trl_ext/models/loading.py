@@ -141,9 +141,7 @@ def attach_adapter(model: Any, adapter: Name, trainable: bool = False, **hub: An
     settings = _read_adapter(name, hub)
     if settings is None:
         raise ValueError(f"{name} is not an adapter: it has no adapter_config.json.")
-    if (
-        saved_file(name, "generation_config.json", **hub) and model.can_generate()
-    ):  # PEFT reads only the base's
+    if saved_file(name, "generation_config.json", **hub) and model.can_generate():  # PEFT reads only the base's
         model.generation_config = GenerationConfig.from_pretrained(name, **hub)
     saved = _adapter_tensors(name, hub)
     _match_vocabulary(model, saved)

@@ -22,7 +22,7 @@ from trl_ext.data import ensure_chat_template, load_data
 from trl_ext.data.sources import open_source
 from trl_ext.data.spec import parse_spec
 from trl_ext.models import loading
-from trl_ext.models.arguments import Rows
+from trl_ext.models.arguments import Rows, open_processing_class
 from trl_ext.models.templates import fit_template
 from trl_ext.models.tokens import Row, template_options
 from trl_ext.scripts.flags import SharedArguments
@@ -94,11 +94,9 @@ def _check_model(args: SharedArguments) -> None:
 def load_tokenizer(args: SharedArguments, config: TrainingArguments) -> PreTrainedTokenizerBase:
     """The tokenizer with the user's overrides, and always with a pad token and a chat template."""
     _check_model(args)  # every command comes here before it loads weights
-    tokenizer = AutoTokenizer.from_pretrained(
-        args.tokenizer_name_or_path or args.model_name_or_path,
-        revision=None if args.tokenizer_name_or_path else args.model_revision,
-        trust_remote_code=config.trust_remote_code,
-    )
+    name = args.tokenizer_name_or_path or args.model_name_or_path
+    revision = None if args.tokenizer_name_or_path else args.model_revision
+    tokenizer = open_processing_class(name, False, config.trust_remote_code, revision=revision)
     for role, token in json_object(args.special_tokens or {}, "special_tokens").items():
         if role not in tokenizer.SPECIAL_TOKENS_ATTRIBUTES:
             raise ValueError(f"`special_tokens` sets {role!r}; the roles are {tokenizer.SPECIAL_TOKENS_ATTRIBUTES}.")
