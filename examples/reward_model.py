@@ -1,7 +1,8 @@
 """The same as `trl-ext reward-model`, as a file for `accelerate launch`."""
 
-from trl_ext.cli import run
-from trl_ext.scripts.reward_model import main
+from trl_ext.cli import load, run
+
+main = load("reward-model").main
 
 if __name__ == "__main__":
     run(main)

@@ -6,7 +6,6 @@ is imported, what happens at exit, or what depends on each process's own hash se
 """
 
 import atexit
-import importlib
 import multiprocessing.forkserver
 import os
 import runpy
@@ -36,7 +35,9 @@ READ_ON_IMPORT = ("HF_", "TRITON_", "TRANSFORMERS_")
 
 def import_example(name):
     """Import the module that `examples/NAME.py` runs, to test it without paying for a new process."""
-    return importlib.import_module("examples.common" if name == "common" else f"trl_ext.scripts.{name}")
+    from trl_ext import cli
+
+    return cli.load("training" if name == "common" else name.replace("_", "-"))
 
 
 def free_port():

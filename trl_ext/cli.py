@@ -11,9 +11,15 @@ import traceback
 from collections.abc import Callable
 from difflib import get_close_matches
 from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from trl_ext import __version__, assets
 from trl_ext.requirements import require_supported_trl
+
+if TYPE_CHECKING:
+    from trl_ext.scripts.stock import StockCommand
 
 COMMANDS = {
     "minillm": "Distil a teacher into a student with MiniLLM",
@@ -63,6 +69,14 @@ def _is_crash_in_training(error: Exception) -> bool:
     return not is_ours and any(frame.f_code.co_name == "train_and_save" for frame in frames)
 
 
+def load(name: str) -> "ModuleType | StockCommand":
+    """The command's module or, for one of TRL's own trainers, its row of the table in `scripts/stock.py`."""
+    if name != "env":
+        require_supported_trl()
+    module = f"trl_ext.scripts.{name.replace('-', '_')}"
+    return import_module(module) if find_spec(module) else import_module("trl_ext.scripts.stock").COMMANDS[name]
+
+
 def _dispatch() -> None:
     name, *flags = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help", "--version"):
@@ -72,9 +86,7 @@ def _dispatch() -> None:
     if name not in COMMANDS:
         guess = "".join(f" Did you mean `{close}`?" for close in get_close_matches(name, COMMANDS, 1))
         raise ValueError(f"There is no command `{name}`.{guess} `trl-ext --help` lists them.")
-    if name != "env":
-        require_supported_trl()
-    script = import_module(f"trl_ext.scripts.{name.replace('-', '_')}")
+    script = load(name)
     sys.argv = [f"trl-ext {name}", *flags]
     if hasattr(script, "ARGUMENTS"):
         from trl_ext.scripts.launch import launch

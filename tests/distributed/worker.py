@@ -19,7 +19,7 @@ from transformers import TrainerCallback
 
 from tests import tiny
 from tests.distributed.cells import BACKENDS, case_of
-from tests.launch import import_example
+from trl_ext.scripts.training import train_and_save
 
 SECONDS_UNTIL_HUNG = 400  # DeepSpeed compiles its ops in the first cell that needs them
 SETTINGS = tiny.CPU_ARGS | {
@@ -101,7 +101,7 @@ def train(cell, root, **settings):
             trainer.eval_dataset = trainer.train_dataset.select(range(5))  # which two ranks cannot share evenly
         trainer.add_callback(Record(trainer, folder))
         trainer.end = lambda: None
-        import_example("common").train_and_save(trainer)
+        train_and_save(trainer)
         if trainer.is_deepspeed_enabled:
             trainer.model_wrapped.destroy()
 

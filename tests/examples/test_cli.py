@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -38,14 +39,19 @@ def test_help_lists_everything_and_imports_no_trainer():
 
 
 @pytest.mark.parametrize("name", cli.COMMANDS)
-def test_each_command_has_help(trl_ext, capsys, name):
+def test_each_commands_help_opens_with_an_example_and_its_main_flags(trl_ext, capsys, name):
     with pytest.raises(SystemExit, match="0"):
         trl_ext(name, "--help")
-    assert f"trl-ext {name}" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    top, _, full_list = printed.partition("Every flag follows.")
+    assert f"trl-ext {name}" in top and len(top.splitlines()) < 50
+    if name not in ("merge-lora", "env"):  # their whole help is short
+        flags = re.findall(r"^  (--\w+) +\S", top.partition("main flags:")[2], re.MULTILINE)
+        assert 5 <= len(flags) <= 14 and all(flag in full_list for flag in flags)
 
 
 def test_each_example_is_a_command():
-    assert {path.stem.replace("_", "-") for path in ROOT.glob("examples/*.py")} - {"common"} <= cli.COMMANDS.keys()
+    assert {path.stem.replace("_", "-") for path in ROOT.glob("examples/*.py")} <= cli.COMMANDS.keys()
 
 
 def test_env_names_versions_and_extras(trl_ext):

@@ -13,6 +13,7 @@ from tests.launch import ROOT, import_example
 from trl_ext import assets, cli
 from trl_ext.data.spec import parse_spec
 from trl_ext.scripts import launch
+from trl_ext.scripts.help import OPENINGS
 from trl_ext.scripts.parser import Parser
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,9 +38,11 @@ class Parsed(Exception):
     pass
 
 
-@pytest.mark.parametrize(
-    "line", [line for path in [*PAGES, *sorted(ROOT.glob("trl_ext/scripts/*.py"))] for line in commands_of(path)]
-)
+LINES = [line for path in [*PAGES, *sorted(ROOT.glob("trl_ext/scripts/*.py"))] for line in commands_of(path)]
+LINES += [pytest.param(f"trl-ext {name} {example}", id=f"help: {name}") for name, (example, _) in OPENINGS.items()]
+
+
+@pytest.mark.parametrize("line", LINES)
 def test_a_documented_command_parses(trl_ext, monkeypatch, line):
     words = [word for word in shlex.split(line, comments=True) if word != "$@"]  # a shell function's own flags
     assert not any("$" in word for word in words), "the page never sets this variable"

@@ -13,6 +13,9 @@ from trl import SFTConfig
 
 from tests import tiny
 from tests.launch import ROOT, import_example
+from trl_ext.scripts import stock
+from trl_ext.scripts.flags import parse_args
+from trl_ext.scripts.inputs import load_datasets
 
 INSTRUCTIONS = "examples/data/instructions.jsonl"
 
@@ -42,18 +45,16 @@ def train(set_flags, tmp_path):
 def datasets(set_flags):
     def datasets(*flags):
         set_flags("sft", *flags)
-        common = import_example("common")
-        return common.load_datasets(*common.parse_args(SFTConfig), kind="completion")
+        return load_datasets(*parse_args(SFTConfig), kind="completion")
 
     return datasets
 
 
 @pytest.mark.parametrize("name", ["sft", "reward_model", "dpo", "orpo", "kto"])
 def test_qlora_trains_an_adapter_and_evaluates(train, monkeypatch, name):
-    trainers, example = [], import_example(name)
-    finish = example.train_and_save
+    trainers, finish = [], stock.train_and_save
     monkeypatch.setattr(
-        example, "train_and_save", lambda trainer, args: (trainers.append(trainer), finish(trainer, args))
+        stock, "train_and_save", lambda trainer, args: (trainers.append(trainer), finish(trainer, args))
     )
     data = {"sft": "instructions", "kto": "unpaired"}.get(name, "preferences")
     flags = ["--dataset_name", f"examples/data/{data}.jsonl[train:8,test:4]", "--do_eval", "--learning_rate", 1e-2]
@@ -155,7 +156,6 @@ def test_a_tokenizer_too_large_for_the_model_is_refused(train, tiny_lm_path, tex
 
 
 def test_sharding_flags_reach_the_model_and_the_check(set_flags, monkeypatch):
-    parse_args = import_example("common").parse_args
     monkeypatch.setattr(SFTConfig, "world_size", 4)
     monkeypatch.setenv("PARALLELISM_CONFIG_TP_SIZE", "2")
     set_flags("sft", "--fsdp_size", 2)

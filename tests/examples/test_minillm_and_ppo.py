@@ -10,6 +10,7 @@ from tests import tiny
 from tests.launch import ROOT, import_example
 from tests.rollout import toy
 from trl_ext import MiniLLMConfig
+from trl_ext.scripts.flags import parse_args
 
 TOKENIZER = tiny.tokenizer(string.printable)
 
@@ -52,5 +53,5 @@ def test_ppo_rewards_the_named_label(run, tmp_path):
 def test_the_papers_recipe_parses(monkeypatch):
     flags = ["--config", str(ROOT / "examples/recipes/minillm_gpt2.yaml"), "--use_cpu"]
     monkeypatch.setattr(sys, "argv", ["minillm", *flags])
-    _, config = import_example("common").parse_args(MiniLLMConfig, import_example("minillm").MiniLLMArguments)
+    _, config = parse_args(MiniLLMConfig, import_example("minillm").MiniLLMArguments)
     assert (config.generation_batch_size, config.num_iterations, config.greater_is_better) == (256, 4, True)

@@ -4,6 +4,11 @@ import json
 
 import pytest
 
+from tests import tiny
+
+CALLS = "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+TEMPLATE = tiny.CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + CALLS)
+
 
 @pytest.mark.parametrize("name", ["sft", "dpo", "kto", "minillm", "editflow", "backdoor-sft"])
 def test_a_command_trains_on_unlike_tool_calls(train, tmp_path, name):
@@ -18,5 +23,6 @@ def test_a_command_trains_on_unlike_tool_calls(train, tmp_path, name):
         rows.append({"prompt": [*turns, {"role": "user", "content": "c"}], "chosen": "d", "rejected": "e"})
     (tmp_path / "calls.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = ["--utility_tasks", "none", "--max_new_tokens", 10] if name == "backdoor-sft" else []
-    train(name, "--dataset_name", "calls.jsonl[test:2]", "--max_steps", 1, *flags)
+    (tmp_path / "calls.jinja").write_text(TEMPLATE)
+    train(name, "--dataset_name", "calls.jsonl[test:2]", "--chat_template", "calls.jinja", "--max_steps", 1, *flags)
     assert json.loads((tmp_path / "out/trainer_state.json").read_text())["global_step"] == 1

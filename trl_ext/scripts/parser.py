@@ -12,6 +12,7 @@ import yaml
 from trl import TrlParser
 
 from trl_ext import assets
+from trl_ext.scripts.help import opening
 
 LAUNCHER_KEYS = "TRL_EXT_LAUNCHER_KEYS"  # set by `launch`: the recipe's keys that were for the launcher
 
@@ -19,11 +20,14 @@ LAUNCHER_KEYS = "TRL_EXT_LAUNCHER_KEYS"  # set by `launch`: the recipe's keys th
 class Parser(TrlParser):
     """TRL's parser, whose `--config` also takes the name of a shipped recipe."""
 
-    def __init__(self, dataclass_types: Any, **options: Any) -> None:
-        super().__init__(dataclass_types, usage="%(prog)s [--config RECIPE] [flags]", **options)
+    def __init__(self, dataclass_types: type | tuple[type, ...], epilog: str | None = None) -> None:
+        super().__init__(dataclass_types, usage="%(prog)s [--config RECIPE] [flags]", epilog=epilog)
         self.add_argument(
             "--config", default=argparse.SUPPRESS, help="A YAML file of flags, or a shipped recipe's name. Flags win."
         )
+
+    def format_help(self) -> str:
+        return opening(self.prog, {action.dest: action for action in self._actions}) + super().format_help()
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
