@@ -25,24 +25,25 @@ CONTEXT = "The old bridge was closed for repairs from May to August, and the fer
 
 def beside_datasets(bench: Bench) -> None:
     """Seconds of this process's CPU, since Arrow reads for `load_dataset` in several threads."""
-    count = 1000 if bench.size == "tiny" else 1_000_000
-    for form in ("instructions", "messages"):
+    files = [("jsonl", "instructions", 1_000_000, 2), ("jsonl", "messages", 1_000_000, 2)]
+    for suffix, form, count, limit in [*files, ("csv", "instructions", 200_000, 3)]:
+        count = 1000 if bench.size == "tiny" else count
         with tempfile.TemporaryDirectory() as folder:
-            path, rounds = _write(Path(folder, "rows.jsonl"), count, form), []
+            path, rounds = _write(Path(folder, f"rows.{suffix}"), count, form), []
             ours = partial(load_data, path, kind="completion")
-            peer = partial(datasets.load_dataset, "json", data_files=str(path))
+            peer = partial(datasets.load_dataset, suffix.replace("jsonl", "json"), data_files=str(path))
             for _ in range(bench.repeats):
                 with _empty_cache():
                     rounds.append([_cpu_seconds(run) for run in (ours, ours, peer)])
         first, second, theirs = map(statistics.median, zip(*rounds, strict=True))
         ratios = [times[0] / times[2] for times in rounds]
         bench.record(
-            f"load_data beside load_dataset, {form}",
+            f"load_data beside load_dataset, {form if suffix == 'jsonl' else suffix}",
             rows=count,
             seconds={"first": first, "second": second, "peer": theirs},
             time_ratio=first / theirs,
             spread=[min(ratios), max(ratios)],
-            time_ratio_limit=2,
+            time_ratio_limit=limit,
         )
 
 

@@ -1,5 +1,6 @@
 """The model, tokenizer and rows that a training command's flags name."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ from trl_ext.models.templates import fit_template
 from trl_ext.models.tokens import Row, template_options
 from trl_ext.scripts.flags import SharedArguments
 from trl_ext.scripts.parser import json_object
+
+logger = logging.getLogger(__name__)
 
 
 def load_model(args: SharedArguments, config: TrainingArguments, auto_class: type | None = None) -> PreTrainedModel:
@@ -141,12 +144,12 @@ def load_datasets(
     args: SharedArguments, config: TrainingArguments, kind: str, *, needs_held_out: bool = False
 ) -> tuple[Rows, Rows | None]:
     """The training rows, and the evaluation rows if any flag asks for evaluation. `kind` is as in `load_data`."""
-    data = load_splits(str(args.dataset_name), args, config, kind=kind, probabilities=args.dataset_probabilities)
-    held_out = None
+    spec, held_out = str(args.dataset_name), None
+    data = load_splits(spec, args, config, kind=kind, probabilities=args.dataset_probabilities, splits=["train"])
+    evaluates = config.do_eval or config.eval_on_start or needs_held_out
     if args.eval_dataset_name:
-        held_out = _held_out(evaluation := load_splits(args.eval_dataset_name, args, config, kind=kind))
-        held_out = evaluation["train"] if held_out is None else held_out
-    elif (config.do_eval or config.eval_on_start or needs_held_out) and (held_out := _held_out(data)) is None:
+        held_out = _held_out(args.eval_dataset_name, args, config, kind, or_train=True)
+    elif evaluates and (held_out := _held_out(spec, args, config, kind)) is None:
         if not args.eval_tasks or needs_held_out or config.metric_for_best_model:
             raise ValueError(
                 f"Evaluation is on, but {args.dataset_name!r} has no test split. "
@@ -158,8 +161,22 @@ def load_datasets(
     return _first(data["train"], args.max_samples), _first(held_out, args.max_samples)
 
 
-def _held_out(splits: dict[str, Rows]) -> Rows | None:
-    return splits.get("test", splits.get("validation"))
+def _held_out(
+    spec: str, args: SharedArguments, config: TrainingArguments, kind: str, or_train: bool = False
+) -> Rows | None:
+    """The test split, or the validation split where there is none or it cannot be used, as when it has no answers."""
+    fault = None
+    for name in ("test", "validation"):
+        try:
+            if found := load_splits(spec, args, config, kind=kind, splits=[name]):
+                if fault:
+                    logger.warning("Evaluating on the validation split, since the test split fails: %s", fault)
+                return found[name]
+        except ValueError as error:
+            fault = fault or error
+    if fault:
+        raise fault
+    return load_splits(spec, args, config, kind=kind, splits=["train"])["train"] if or_train else None
 
 
 def _first(rows: Rows | None, count: int | None) -> Rows | None:
