@@ -47,7 +47,7 @@ def free_port():
 
 
 def run_script(script, *flags, accelerate_config=None, num_processes=2, env=None, fresh=False, **options):
-    """Run a Python script from the repository root. `accelerate_config` is a path or a name such as "zero3".
+    """Run a Python script from `cwd`, or the repository root. `accelerate_config` is a path or a name such as "zero3".
 
     A variable in `env` that the libraries read on import, such as `HF_HUB_OFFLINE`, implies `fresh`.
     """
@@ -65,7 +65,7 @@ def run_script(script, *flags, accelerate_config=None, num_processes=2, env=None
     return _run_forked([str(word) for word in words], environment, **options)
 
 
-def run(command, *, env=None, path=None, fails=False, timeout=900):
+def run(command, *, env=None, path=None, cwd=ROOT, fails=False, timeout=900):
     """Return stdout and stderr together, after asserting that the command succeeded (or, with `fails`, did not).
 
     `path` is a folder of stand-in programs, searched first.
@@ -75,7 +75,7 @@ def run(command, *, env=None, path=None, fails=False, timeout=900):
         environment["PATH"] = f"{path}{os.pathsep}{environment['PATH']}"
     with tempfile.NamedTemporaryFile() as log:
         streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-        process = subprocess.Popen([str(part) for part in command], cwd=ROOT, env=environment, **streams)
+        process = subprocess.Popen([str(part) for part in command], cwd=cwd, env=environment, **streams)
         with suppress(subprocess.TimeoutExpired):
             process.wait(timeout)
         return _checked_output(process.pid, process.returncode, log.name, fails)
@@ -92,13 +92,17 @@ def _checked_output(pid, exit_code, log, fails):
     return output
 
 
-def _run_forked(words, environment, *, fails=False, timeout=900):
+def _run_forked(words, environment, *, cwd=ROOT, fails=False, timeout=900):
     multiprocessing.forkserver.set_forkserver_preload(["tests.preload"])
-    with mock.patch.dict(os.environ, SERVER_ENVIRONMENT, clear=True):
-        multiprocessing.forkserver.ensure_running()
     with tempfile.NamedTemporaryFile() as log:
-        process = multiprocessing.get_context("forkserver").Process(target=_child, args=(words, environment, log.name))
-        process.start()
+        arguments = (words, environment, cwd, log.name)
+        process = multiprocessing.get_context("forkserver").Process(target=_child, args=arguments)
+        # The first start also starts the server. A child that knew our main module would run it again.
+        with (
+            mock.patch.dict(os.environ, SERVER_ENVIRONMENT, clear=True),
+            mock.patch.multiple(sys.modules["__main__"], __spec__=None, __file__=None, create=True),
+        ):
+            process.start()
         process.join(timeout)
         return _checked_output(process.pid, process.exitcode, log.name, fails)
 
@@ -109,10 +113,10 @@ def _stop_server():
     multiprocessing.forkserver._forkserver._stop()
 
 
-def _child(words, environment, log):
+def _child(words, environment, cwd, log):
     from torch.distributed import run as torchrun
 
-    os.chdir(ROOT)
+    os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
