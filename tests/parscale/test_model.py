@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
@@ -161,15 +161,6 @@ def test_bfloat16_weights_and_autocast_stay_near_float32(gate, device, pads):
         assert_close(model(**inputs).logits[real].float(), expected, atol=0.1, rtol=0.05)
     assert_close(model.bfloat16()(**inputs).logits[real].float(), expected, atol=0.1, rtol=0.05)
     assert all(gradient.isfinite().all() for gradient in gradients(model.train(), inputs).values())
-
-
-@pytest.mark.parametrize("backend", ["flash_attention_2", "flex_attention", "paged|eager", "trl_ext_parscale"])
-def test_untested_back_ends_are_refused(backend):
-    model = scrambled()
-    with pytest.raises(ValueError, match="not tested.*'sdpa' or 'eager'"):
-        model.set_attn_implementation(backend)
-    with pytest.raises(ValueError, match="not tested"):
-        AutoModelForCausalLM.from_config(model.config, attn_implementation=backend)
 
 
 def test_attention_that_was_replaced_as_ulysses_does_is_refused():

@@ -181,6 +181,8 @@ def test_the_example_refuses_flags_that_it_would_ignore(example, folder, tiny_lm
     for model, flags in [(tiny_lm_path, []), (folder, ["--parscale_n_tokens", 3])]:
         with pytest.raises(ValueError, match="Pass `--parscale_n`"):
             example(model, "run", *flags)
+    with pytest.raises(ValueError, match="`--use_peft` adapts the pretrained layers"):
+        example(folder, "run", "--use_peft", "--freeze_pretrained")
 
 
 @pytest.mark.slow

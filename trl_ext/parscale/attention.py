@@ -12,6 +12,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
+ROUTE = "trl_ext_parscale"  # the name under which `prefixed_attention` is registered
+
 
 class PrefixRows(NamedTuple):
     """One layer's prefix for each of the P·B rows."""
@@ -60,22 +62,27 @@ class Prefix(nn.Module):
             )
 
 
-class RoutedConfig:
+class _View:
+    """An object that reads as `original` does, except for the attributes that are given."""
+
+    def __init__(self, original: object, **attributes: object) -> None:
+        self.original = original
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "original" or name.startswith("__"):  # asked for while this object is being copied
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+
+def routed_config(config: PreTrainedConfig) -> _View:
     """The config as a stock attention module sees it, which sends that module to `prefixed_attention`.
 
     The model's own config still names the real back end, so masks stay stock and no choice of `attn_implementation`
     can switch the prefixes off.
     """
-
-    _attn_implementation = "trl_ext_parscale"
-
-    def __init__(self, config: PreTrainedConfig) -> None:
-        self.model_config = config
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "model_config" or name.startswith("__"):  # asked for while this object is being copied
-            raise AttributeError(name)
-        return getattr(self.model_config, name)
+    return _View(config, _attn_implementation=ROUTE)
 
 
 def prefixed_attention(
@@ -96,23 +103,28 @@ def prefixed_attention(
     `query` is (P·B, heads, S, d). `key` and `value` hold only the new tokens, and are added to `token_cache` here.
     The output is (P·B, S, heads, d).
     """
-    attend = ALL_ATTENTION_FUNCTIONS.get_interface(
-        module.config.model_config._attn_implementation, eager_attention_forward
-    )
-    if attend not in (sdpa_attention_forward, eager_attention_forward):
-        raise ValueError(
-            "ParScale needs transformers' own `sdpa` or `eager` attention, but something has replaced it. "
-            "Ulysses sequence parallelism does so, and would split the prefixes wrongly."
-        )
+    config = module.config.original
+    attend = ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager_attention_forward)
+    is_stock = attend in (sdpa_attention_forward, eager_attention_forward)
     prefix_k, prefix_v = prefix.keys.to(key.dtype), prefix.values.to(value.dtype)
 
     if prefix.gate is not None:
         if token_cache is not None:
             key, value = token_cache.update(key, value, module.layer_idx)
-        output, weights = attend(module, query, key, value, attention_mask, **kwargs)
-        from_prefix, _ = attend(module, query, prefix_k, prefix_v, None, **kwargs | {"is_causal": False})
-        return torch.addcmul(output, prefix.gate.to(output.dtype), from_prefix), weights
+        # Flash attention finds its kernel by the name in the module's config.
+        stock_module = module if is_stock else _View(module, config=config)
+        output, weights = attend(stock_module, query, key, value, attention_mask, **kwargs)
+        # The slots have no mask, window or document boundaries, so they need no special kernel.
+        attend_to_slots = attend if is_stock else sdpa_attention_forward
+        options = {"dropout": kwargs["dropout"], "scaling": kwargs["scaling"], "is_causal": False}
+        from_prefix, _ = attend_to_slots(module, query, prefix_k, prefix_v, None, **options)
+        return torch.addcmul(output, prefix.gate.to(output.dtype), from_prefix.to(output.dtype)), weights
 
+    if not is_stock:
+        raise ValueError(
+            "Prefixes without a gate need transformers' own `sdpa` or `eager` attention, but something has replaced "
+            "it. Ulysses sequence parallelism does so, and would split the prefixes wrongly."
+        )
     key, value = _join(prefix_k, prefix_v, key, value, token_cache, module.layer_idx)
     slots, length = prefix_k.shape[2], query.shape[2]
     if attention_mask is not None:
@@ -139,4 +151,4 @@ def _join(
     return torch.cat([prefix_k, key], 2), torch.cat([prefix_v, value], 2)
 
 
-AttentionInterface.register(RoutedConfig._attn_implementation, prefixed_attention)
+AttentionInterface.register(ROUTE, prefixed_attention)

@@ -10,7 +10,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
-from trl_ext.parscale.attention import Prefix, PrefixRows, RoutedConfig
+from trl_ext.parscale.attention import ROUTE, Prefix, PrefixRows, routed_config
+from trl_ext.parscale.replication import document_boundaries, for_each_stream
 from trl_ext.parscale.streams import CrossReplicaAttention, DampedSiLU, UnquantizedLinear, merge_streams
 
 # Published name -> our name, under `self_attn`. Checkpoints keep the published ones.
@@ -27,7 +28,7 @@ class ParScaleLayerMixin(nn.Module):
         super().__init__(config, layer_idx)
         if config.has_prefixes:
             self.self_attn.prefix = Prefix(config, self.self_attn.head_dim)
-            self.self_attn.config = RoutedConfig(config)
+            self.self_attn.config = routed_config(config)
             self.self_attn.register_load_state_dict_pre_hook(_accept_published_names)
         self.cross_replica_attn = None
         if config.has_cross_attention(layer_idx):
@@ -68,14 +69,16 @@ class ParScalePreTrainedModel(PreTrainedModel):
     """
 
     parscale_modules = ["prefix", "aggregate_layer", "cross_replica_layernorm", "cross_replica_attn"]
-    _supports_flash_attn = False
-    _supports_flex_attn = False
-    _supports_attention_backend = False
+    _supports_attention_backend = False  # vLLM would run the layers with one stream
 
     def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        if attn_implementation not in (None, "sdpa", "eager"):
+        if attn_implementation in (ROUTE, "paged|eager"):
+            raise ValueError(f"ParScale cannot run with `attn_implementation={attn_implementation!r}`.")
+        shares_softmax = self.config.has_prefixes and not self.config.parscale_prefix_gate
+        if shares_softmax and attn_implementation not in (None, "sdpa", "eager"):
             raise ValueError(
-                f"ParScale is not tested with `attn_implementation={attn_implementation!r}`. Use 'sdpa' or 'eager'."
+                f"`attn_implementation={attn_implementation!r}` needs gated prefixes, and this model's share a "
+                "softmax with the tokens (`parscale_prefix_gate=False`). Use 'sdpa' or 'eager'."
             )
         return super()._check_and_adjust_attn_implementation(attn_implementation, *args, **kwargs)
 
@@ -138,18 +141,15 @@ class ParScaleModelMixin(ParScalePreTrainedModel):
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`.")
         embeddings = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-
-        def for_each_stream(rows: Any) -> Any:
-            if isinstance(rows, dict):
-                return {name: for_each_stream(mask) for name, mask in rows.items()}
-            if rows is None or num_streams == 1 or len(rows) != len(embeddings):  # a single row broadcasts
-                return rows
-            return torch.cat([rows] * num_streams)
+        batch_size = len(embeddings)
+        # These three take a mask that keeps packed documents apart. Other kernels are told the boundaries.
+        if num_streams > 1 and self.config._attn_implementation not in ("sdpa", "eager", "flex_attention"):
+            kwargs |= document_boundaries(kwargs, position_ids, batch_size, num_streams)
 
         outputs = super().forward(
-            inputs_embeds=for_each_stream(embeddings),
-            attention_mask=for_each_stream(attention_mask),
-            position_ids=for_each_stream(position_ids),
+            inputs_embeds=for_each_stream(embeddings, batch_size, num_streams),
+            attention_mask=for_each_stream(attention_mask, batch_size, num_streams),
+            position_ids=for_each_stream(position_ids, batch_size, num_streams),
             cache=cache,
             use_cache=use_cache,
             **kwargs | {"return_dict": True},
