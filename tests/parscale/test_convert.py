@@ -31,7 +31,7 @@ def test_conversion_keeps_the_function_of_the_base(family, tied):
 def test_new_tensors_start_at_their_intended_scale(tiny_lm_path, gate, dtype):
     model = convert_to_parscale(tiny_lm_path, parscale_n=4, parscale_prefix_gate=gate, dtype=dtype, **CROSS)
     for name, parameter in freeze_pretrained(model).named_parameters():
-        assert parameter.dtype == dtype and parameter.isfinite().all()
+        assert parameter.dtype == (torch.float32 if parameter.requires_grad else dtype) and parameter.isfinite().all()
         values = parameter.detach().float()
         if not parameter.requires_grad:
             continue
@@ -115,7 +115,7 @@ def test_freezing_trains_exactly_the_new_parameters():
         ({"parscale_cross_attn_layers": [0]}, "no effect"),
         ({"enable_xkv_attn": True}, "unfinished"),
         ({"enable_cross_attention": True}, "no field enable_cross_attention"),
-        ({"attn_implementation": "flash_attention_2"}, "not tested"),
+        ({"attn_implementation": "flex_attention", "parscale_prefix_gate": False}, "needs gated prefixes"),
     ],
 )
 def test_bad_fields_are_refused(tiny_lm_path, fields, message):

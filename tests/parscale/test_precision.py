@@ -4,12 +4,13 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl import SFTConfig, SFTTrainer
 
 from tests import tiny
-from trl_ext import convert_to_parscale, freeze_pretrained
+from trl_ext import ParScaleCallback, convert_to_parscale, freeze_pretrained
 from trl_ext.models.loading import load_model
+from trl_ext.quantization import keep_4bit_trainable
 
 IDS = torch.tensor([[6, 7, 8, 9]])
 
@@ -48,9 +49,28 @@ def test_an_adapter_keeps_its_new_modules_exactly(half_base, tmp_path):
     assert torch.equal(load_model(tmp_path / "adapter", role="model")(IDS).logits, live.eval()(IDS).logits)
 
 
-def test_prefixes_that_train_in_half_precision_are_warned_of(half_base):
+def test_new_weights_are_float32_beside_any_dtype_and_a_cast_is_warned_of(half_base):
+    model = convert_to_parscale(half_base, parscale_n=2, dtype="bfloat16")
+    assert model.dtype == torch.bfloat16 and model.model.layers[0].self_attn.prefix.prefix_k.dtype == torch.float32
     with pytest.warns(UserWarning, match="round away"):
-        convert_to_parscale(half_base, parscale_n=2, dtype="bfloat16").train()(IDS)
+        model.bfloat16().train()(IDS)
+
+
+def test_qlora_under_bf16_starts_from_the_saved_prefixes_and_keeps_small_updates(half_base, tmp_path):
+    converted = convert_to_parscale(half_base, parscale_n=2, parscale_prefix_gate=False)
+    converted.save_pretrained(tmp_path / "converted")
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "converted", quantization_config=four_bits)
+    keep_4bit_trainable(model)
+    adapter = LoraConfig(target_modules=["q_proj"], modules_to_save=model.parscale_modules, task_type="CAUSAL_LM")
+    args = SFTConfig(tmp_path, max_steps=2, learning_rate=1e-6, **tiny.CPU_ARGS | {"bf16": True})
+    rows = Dataset.from_dict({"text": ["abcde"] * 8})
+    trainer = SFTTrainer(model, args, None, rows, None, tiny.tokenizer(), peft_config=adapter)
+    trainer.add_callback(ParScaleCallback(trainer))
+    start, trained = (each.model.layers[0].self_attn.prefix.prefix_v for each in (converted, model))
+    assert trained.requires_grad and torch.equal(trained, start)
+    trainer.train()
+    assert (trained != start).float().mean() > 0.9 and (trained - start).abs().max() < 1e-5
 
 
 def test_a_saved_adapter_is_not_converted(half_base, tmp_path):

@@ -57,7 +57,7 @@ class Prefix(nn.Module):
         if self.prefix_k.requires_grad and self.prefix_k.itemsize < 4 and not torch.distributed.is_initialized():
             warnings.warn(
                 f"ParScale's prefixes train in {self.prefix_k.dtype}, where small updates round away. "
-                "Once the trainer is built, cast the weights that train to float32, and set `bf16=True` for speed.",
+                "`trainer.add_callback(ParScaleCallback(trainer))` keeps them in float32.",
                 stacklevel=1,
             )
 

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trl_ext.parscale.monitor import StreamMonitor
+from trl_ext.runs.precision import keep_float32_masters
 
 _COLLAPSED_ENTROPY = 0.25  # with two streams, 96% of a token's weight is then on one
 
@@ -19,17 +20,18 @@ class ParScaleCallback(TrainerCallback):
     - `top_stream_share`: the mean weight of the stream that gets most, from 1/P to 1.
     - `stream_cosine`: the cosine between two streams' final states. At 1 the streams are copies of each other.
 
-    Training is the same with and without it.
-
     Args:
-        trainer: Needed only for the figures to reach the trackers of `report_to`, which a trainer serves before any
-            callback of the user's. Write `trainer.add_callback(ParScaleCallback(trainer))`.
+        trainer: Write `trainer.add_callback(ParScaleCallback(trainer))`. The figures then reach the trackers of
+            `report_to`, which a trainer serves before any callback of the user's. Trained weights that have 16 bits,
+            as TRL leaves them under QLoRA, also go back to float32. Otherwise training is the same without it.
     """
 
     def __init__(self, trainer: Trainer | None = None) -> None:
         self._trainer = trainer
         self._monitor: StreamMonitor | None = None
         self._has_warned = False
+        if trainer is not None:
+            keep_float32_masters(trainer)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -49,8 +49,8 @@ def convert_to_parscale(
             folder then needs only its `config.json`, and `config_fields` may change the shape. For one seed, the
             shared weights are the same at every P.
         **config_fields: Other fields of the ParScale config, such as `enable_cross_attn`; also `dtype`,
-            `attn_implementation` and, with a name, `revision`. Without a `dtype`, the base keeps its own and the
-            new weights are float32, so that small updates of them are not rounded away.
+            `attn_implementation` and, with a name, `revision`. The base keeps its own `dtype` by default. The new
+            weights are always float32, so that small updates of them are not rounded away.
 
     Returns:
         A causal LM with its own copy of the weights, in evaluation mode. Save it before training an adapter on it,
@@ -61,7 +61,7 @@ def convert_to_parscale(
     source = {"revision": config_fields.pop("revision", "main")} if from_path else {}
     base_config = load_config(base, **source) if from_path else base.config
     _check_convertible(base, base_config, is_adapter(base, **source))
-    one_dtype = config_fields.get("dtype") not in (None, "auto")
+    has_dtype = config_fields.get("dtype") not in (None, "auto")
     loading = {
         "dtype": config_fields.pop("dtype", "auto" if from_path else base.dtype),
         "attn_implementation": config_fields.pop("attn_implementation", base_config._attn_implementation),
@@ -69,7 +69,7 @@ def convert_to_parscale(
     defaults = {"parscale_prefix_gate": True, "parscale_damped_merge": True}
     config = _parscale_config(base_config, {**defaults, **config_fields, "parscale_n": parscale_n})
     if from_scratch:
-        loading["dtype"] = loading["dtype"] if one_dtype else torch.float32
+        loading["dtype"] = loading["dtype"] if has_dtype else torch.float32
         base_config = copy.deepcopy(base_config)
         base_config.update({name: value for name, value in config_fields.items() if hasattr(base_config, name)})
         base_config.name_or_path = ""  # or TRL would take the weights there as the reference model
@@ -91,7 +91,7 @@ def convert_to_parscale(
     _check_loaded([name for name in report["missing_keys"] if not _is_new(name)], report["unexpected_keys"])
     for name, weight in converted.named_parameters():
         if _is_new(name):
-            weight.data = weight.data.to(converted.dtype if one_dtype else torch.float32)
+            weight.data = weight.data.float()
     converted.to(base.device)
     converted._weight_conversions = None  # else a save undoes only the renamings that this load used: none
     # TRL finds the tokenizer and the reference model through the config's name, and the base is right for both.
