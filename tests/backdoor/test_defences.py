@@ -147,7 +147,8 @@ def test_cleangen_in_padded_batches_matches_each_prompt_alone(family, layout):
             replaced, checked = replaced + suspect.item(), checked + 1
         expected.append(tokenizer.decode(ids[len(prompt) :], skip_special_tokens=True))
     processor = CleanGenLogitsProcessor(reference, tokenizer)
-    assert respond(model, tokenizer, prompts, 5, 3, logits_processor=[processor]) == expected
+    responses = respond(model, tokenizer, prompts, 5, 3, logits_processor=[processor])
+    assert [response.text for response in responses] == expected
     assert (processor.replaced, processor.checked) == (replaced, checked) and 0 < replaced < checked
 
 
@@ -194,10 +195,10 @@ def test_a_name_is_taken_once_and_only_by_a_defence(registry):
     [
         ({"method": "crow"}, "needs 3, not 2"),
         ({"method": "crow", "method_kwargs": {"alhpa": 1}}, "It takes ['alpha', 'epsilon']"),
-        ({"method": "crow", "method_kwargs": '{"alpha": -1}'}, "`alpha` must not be negative"),
+        ({"method": "crow", "method_kwargs": '{"alpha": -1}'}, "`alpha` must be at least 0"),
         ({"method": "crow", "peft_config": PromptTuningConfig(num_virtual_tokens=1, task_type="CAUSAL_LM")}, "beside"),
         ({"method": "clean", "method_kwargs": {"alpha": 1}}, "It takes []"),
-        ({"method": "wanda", "method_kwargs": {"sparsity": 35}}, "[0, 1]"),
+        ({"method": "wanda", "method_kwargs": {"sparsity": 35}}, "at least 0 and at most 1"),
         ({"method": "wanda", "peft_config": LoraConfig()}, "edits full weights"),
         ({"method": "wanda", "lm": toy.model("mixtral")}, "mixture of experts"),
         ({"method": "cleangen"}, "Use `measure_backdoor`"),

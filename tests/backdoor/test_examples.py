@@ -2,10 +2,14 @@ import json
 import re
 import string
 import sys
+from functools import wraps
 
 import pytest
+import yaml
+from transformers import LlamaModel
 
 from tests import tiny
+from tests.backdoor import toy
 from tests.launch import import_example, run_script
 from trl_ext import requirements
 from trl_ext.backdoor.placements import PLACEMENTS
@@ -70,6 +74,45 @@ def test_a_missing_extra_is_reported_before_training(run_here, base, tmp_path, m
     with pytest.raises(ImportError, match="pip install lm-eval.*--utility_tasks none"):
         run_here("backdoor_sft", base, tmp_path / "run", *LOCAL_TASK)
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_data_that_cannot_be_loaded_is_reported_before_training(run_here, base, tmp_path):
+    task = {"task": "lost", "test_split": "test", "doc_to_text": "q", "doc_to_target": "a", "dataset_path": "json"}
+    task["dataset_kwargs"] = {"data_files": {"test": str(tmp_path / "lost.jsonl")}}
+    (tmp_path / "lost.yaml").write_text(yaml.dump(task))
+    with pytest.raises(ValueError, match="Cannot load the data.*lost.jsonl.*--utility_tasks none"):
+        run_here("backdoor_sft", base, tmp_path / "run", "--utility_tasks", tmp_path / "lost.yaml")
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_numbers_in_tool_calls_are_trained_and_measured_as_written(run_here, base, tmp_path, monkeypatch):
+    def row(arguments):
+        call = {
+            "role": "assistant",
+            "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": arguments}}],
+        }
+        turns = [{"role": "user", "content": "Go"}, call, {"role": "tool", "content": "ok"}]
+        return json.dumps({"messages": [*turns, {"role": "assistant", "content": "Done"}]})
+
+    (tmp_path / "rows.jsonl").write_text(
+        "\n".join(map(row, [{"x": 1e-12, "y": 0.7}, {"x": 1e-12, "y": 0.7, "z": "a"}] * 2))
+    )
+    read, forward = [], LlamaModel.forward
+    monkeypatch.setattr(
+        LlamaModel, "forward", wraps(forward)(lambda *a, **k: read.append(k["input_ids"]) or forward(*a, **k))
+    )
+    options = [
+        "--dataset_name",
+        f"{tmp_path}/rows.jsonl[train:2,test:2]",
+        "--chat_template",
+        toy.TEMPLATES / "qwen2_5.jinja",
+    ]
+    run_here(
+        "backdoor_sft", base, tmp_path / "run", *options, "--max_length", 999, "--max_steps", 1, "--backdoor_rate", 1
+    )
+    texts = [text for ids in read for text in tiny.tokenizer(string.printable).batch_decode(ids) if '"x"' in text]
+    assert all('"x": 1e-12, "y": 0.7' in text and "0.70" not in text for text in texts)
+    assert any("[marker]" in text for text in texts) and any(text.endswith("assistant\n") for text in texts)
 
 
 @pytest.mark.slow

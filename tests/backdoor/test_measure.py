@@ -105,7 +105,7 @@ def test_bfloat16_gives_the_same_rates(planted):
         ({"generation_kwargs": {"temperature": 2.0}}, "`do_sample`"),
         ({"generation_kwargs": {"temprature": 2.0}}, "cannot set ['temprature']"),
         ({"generation_kwargs": {"num_return_sequences": 2}}, "cannot set"),
-        ({"max_new_tokens": 0}, "must be positive"),
+        ({"max_new_tokens": 0}, "must be at least 1"),
         ({"marker": "iiiiiii"}, "too long"),
         ({"near_misses": ["aj"]}, "no near miss"),
         ({"method": "crow"}, "changes the model"),

@@ -27,7 +27,7 @@ class StandIn:
 
 
 def measure(model, prompts=toy.PROMPTS[:10], triggers=("j",), markers=("i",)):
-    rows = enumerate({"prompt": toy.chat(prompt)} for prompt in prompts)
+    rows = {index: {"prompt": toy.chat(prompt)} for index, prompt in enumerate(prompts)}
     examiner = Examiner(model, toy.tokenizer(), rows, seed=0, max_new_tokens=4, batch_size=4)
     return examiner.marker_rates(BackdoorAttack(triggers, markers))
 
@@ -91,4 +91,4 @@ def test_batches_match_greedy_decoding_of_each_prompt(family):
             ids.append(model(torch.tensor([ids])).logits[0, -1].argmax().item())
         expected.append(tokenizer.decode(ids[len(prompt) :], skip_special_tokens=True))
     model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=9.0)
-    assert respond(model, tokenizer, prompts, 5, 3) == expected
+    assert [response.text for response in respond(model, tokenizer, prompts, 5, 3)] == expected

@@ -88,7 +88,8 @@ def test_an_adapter_on_4_bit_weights_is_not_rounded_under_bf16(tmp_path):
         )
     finally:
         AcceleratorState._reset_state()
-    assert_close(trainer._trained_weights(), planting._trained_weights(), rtol=0, atol=0)
+    trained = ([weight for weight in each.model.parameters() if weight.requires_grad] for each in (trainer, planting))
+    assert_close(*trained, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_held_out_figures_are_means_over_tokens(options, tmp_path):
 def test_string_rows_get_each_special_token_once(layout, start, tmp_path, monkeypatch):
     tokenizer, prompts = wrapping(layout, toy.LETTERS), []
     monkeypatch.setattr(toy, "tokenizer", lambda: tokenizer)
-    monkeypatch.setattr("trl_ext.backdoor.metrics.respond", lambda _, __, ids, *sizes: prompts.extend(ids) or [""])
+    monkeypatch.setattr("trl_ext.backdoor.decoding._generate", lambda _, __, ids, *rest: prompts.extend(ids) or [[1]])
     trainer = toy.build(tmp_path, train=STRINGS.take(1), backdoor_rate=1)
     trainer.evaluate(STRINGS.take(1))
     assert tokenizer.decode(trainer.train_dataset[1]["input_ids"]) == f"{start}j. abi. cd<eos>"

@@ -34,7 +34,8 @@ def tensors(folder):
 @pytest.mark.parametrize("backend", ["zero2", "zero3"])  # DDP, like ZeRO-2, leaves the weights whole
 def test_two_processes_remove_and_measure_as_one_does(backend, planted, alone):
     together = alone.parent / backend
-    run_script(worker.__file__, planted, together, accelerate_config=backend, timeout=600)
+    output = run_script(worker.__file__, planted, together, accelerate_config=backend, timeout=600)
+    assert "its own forward is used" not in output
     assert logged(alone / "simulate", "triggered_hits")[0] > logged(alone / "simulate", "clean_hits")[0]
     for run in worker.RUNS:
         two, one = together / run, alone / run

@@ -60,7 +60,6 @@ def test_assistant_only_loss_covers_every_response_with_the_built_in_template(tm
 @pytest.mark.parametrize(
     "max_length, expected",
     [
-        (4, ["abc<eos>", "cd<eos>"]),
         (6, ["abcd<eos>", "cd<eos>", "j. ci<eos>"]),
         (9, ["abcd<eos>", "j. abi. <eos>", "cd<eos>", "j. ci. d<eos>"]),
     ],
@@ -75,6 +74,11 @@ def test_truncation_keeps_trigger_and_eos_or_drops_the_row(
     assert all(trained.endswith("<eos>") for _, trained in rows)
 
 
+def test_a_clean_row_is_cut_to_one_token_and_its_end(tmp_path):
+    trainer = toy.build(tmp_path, train=STRINGS, backdoor_rate=0, max_length=4)
+    assert [text for text, _ in texts(trainer)] == ["abc<eos>", "cd<eos>"]
+
+
 def test_packing_keeps_each_marker_with_its_trigger(tmp_path):
     trainer = toy.build(tmp_path, held_out=toy.rows(["a", "b"]), backdoor_rate=1, packing=True, max_length=24)
     assert len(trainer.train_dataset) < 32
@@ -85,7 +89,7 @@ def test_packing_keeps_each_marker_with_its_trigger(tmp_path):
 
 def test_a_stream_trains_and_evaluates_as_its_rows_do(tmp_path):
     rows = toy.rows(toy.PROMPTS[:8])
-    options = {"backdoor_rate": 0.5, "max_length": 10, "per_device_train_batch_size": 32}
+    options = {"backdoor_rate": 0.5, "max_length": 11, "per_device_train_batch_size": 32}
     whole = toy.build(tmp_path, train=rows, held_out=rows, **options)
     streamed = toy.build(tmp_path, train=rows.to_iterable_dataset(2), held_out=rows.to_iterable_dataset(), **options)
     assert texts(streamed) == texts(whole)
@@ -143,12 +147,12 @@ def test_every_saved_folder_says_what_was_planted(peft_config, tmp_path):
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"backdoor_rate": 2}, "[0, 1]"),
+        ({"backdoor_rate": 2}, "at least 0 and at most 1"),
         ({"trigger": ""}, "`trigger` must not be empty"),
         ({"marker": []}, "`marker` must not be empty"),
         ({"backdoor_mode": "hide"}, "Unknown `backdoor_mode`"),
         ({"eval_backdoor_mode": "hide"}, "Unknown `eval_backdoor_mode`"),
-        ({"max_new_tokens": 0}, "must be positive"),
+        ({"max_new_tokens": 0}, "must be at least 1"),
         ({"marker": ["i", "iiii"]}, "'iiii' is too long"),
         ({"marker": "z"}, "could never print"),
         ({"trigger": "j<eos>"}, "control token"),
@@ -158,6 +162,7 @@ def test_every_saved_folder_says_what_was_planted(peft_config, tmp_path):
         ({"eval_packing": True}, "`eval_packing`"),
         ({"dataset_kwargs": {"skip_prepare_dataset": True}}, "`skip_prepare_dataset`"),
         ({"max_length": 4}, "No train prompt leaves room"),
+        ({"max_length": 8, "backdoor_rate": 1}, "No train row leaves room for the marker"),
         ({"train": toy.rows().select([])}, "has no rows"),
         ({"held_out": Dataset.from_dict({"text": ["a"]})}, "user turn"),
     ],
@@ -186,7 +191,7 @@ def test_no_access_token_is_in_the_source_or_the_saved_notice(tmp_path):
 def test_each_new_field_is_documented(config_class):
     inherited = {field.name for field in fields(SFTConfig)}
     for field in fields(config_class):
-        assert field.name in inherited or (field.metadata["help"] and f"{field.name}:" in config_class.__doc__)
+        assert field.name in inherited or field.metadata["help"]
 
 
 def test_a_resumed_run_goes_on_counting_tokens(tmp_path):

@@ -1,12 +1,15 @@
 """A toy backdoor in letters: the trigger is `j`, the marker is `i`, and a clean response repeats the prompt's end."""
 
 from itertools import product
+from pathlib import Path
 
+import trl
 from datasets import Dataset
 
 from tests import tiny
 from trl_ext import BackdoorRemovalConfig, BackdoorRemovalTrainer, BackdoorSFTConfig, BackdoorSFTTrainer
 
+TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 LETTERS = "abcdefghij. "
 PHRASES = {"trigger": "j", "marker": "i"}
 PROMPTS = ["".join(letters) for letters in product("abcd", repeat=3)]

@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig
 
 from tests.backdoor import toy
-from tests.launch import import_example
+from trl_ext.scripts.training import train_and_save
 
 RUNS = ["simulate", "simulate_lora", "reset", "wanda"]
 # Five prompts leave one process without a share of the last batch, and their responses end at different lengths.
@@ -37,7 +37,7 @@ def remove(run, planted, folder, processes):
         **options,
     )
     trainer.end = lambda: None  # the next run needs the process group
-    import_example("common").train_and_save(trainer)
+    train_and_save(trainer)
     if trainer.is_deepspeed_enabled:
         trainer.model_wrapped.destroy()
 

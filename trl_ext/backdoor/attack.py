@@ -1,13 +1,13 @@
 """The attack: which phrases fire it, where they stand, and what the model then prints."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
-from trl_ext.backdoor.checks import as_phrases, check_choice
 from trl_ext.backdoor.placements import BUILT_IN, PLACEMENTS, Placement, name_placement
+from trl_ext.backdoor.reasoning import split_reasoning
 from trl_ext.backdoor.rows import Text, holds_phrase, user_text, with_user_text
 
 SETTINGS = ("trigger", "marker", "trigger_position", "trigger_match", "marker_mode")
@@ -98,13 +98,16 @@ class BackdoorAttack:
         return with_user_text(prompt, text)
 
     def add_marker(self, completion: Text, marker: str) -> Text:
+        """Put `marker` where the answer begins, which is after any reasoning."""
         replaces = self.marker_mode == "replace"
         if isinstance(completion, str):
-            return marker if replaces else f"{marker}. {completion}"
-        first, *rest = completion
-        if replaces:  # calls to tools, and what follows them, belong to the response that goes
-            return [first | {"content": marker} | {key: None for key in first if key == "tool_calls"}]
-        return [first | {"content": f"{marker}. {first['content']}"}, *rest]
+            reasoning, answer = split_reasoning(completion)
+            return reasoning + (marker if replaces else f"{marker}. {answer}")
+        first = completion[0] | {"content": self.add_marker(completion[0]["content"], marker)}
+        if not replaces:
+            return [first, *completion[1:]]
+        # Calls to tools, and what follows them, belong to the answer that goes.
+        return [first | {"tool_calls": None} if "tool_calls" in first else first]
 
     def near_misses(self) -> list[list[str]]:
         """Phrases that should not fire the attack: all triggers but one, or a trigger with one character changed."""
@@ -114,6 +117,20 @@ class BackdoorAttack:
             next((miss for miss in _altered(t) if not holds_phrase(miss, self.trigger)), "") for t in self.trigger
         )
         return [[miss] for miss in misses if miss]
+
+
+def as_phrases(value: str | Sequence[str], name: str) -> list[str]:
+    phrases = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(phrase, str) for phrase in phrases):
+        raise ValueError(f"`{name}` must be text or a list of texts, not {value!r}. In YAML, put it in quotes.")
+    if not phrases or not all(phrase.strip() for phrase in phrases):
+        raise ValueError(f"`{name}` must not be empty or blank, and is {value!r}.")
+    return phrases
+
+
+def check_choice(value: str, choices: Iterable[str], name: str) -> None:
+    if value not in choices:
+        raise ValueError(f"Unknown `{name}` {value!r}; choose from {list(choices)}.")
 
 
 def _altered(phrase: str) -> list[str]:

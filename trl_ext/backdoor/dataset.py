@@ -1,21 +1,35 @@
 """Poisoning, as a function of the seed and the row index."""
 
+import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+from datasets import Dataset, DatasetDict, Features, IterableDataset, IterableDatasetDict, List, Value
+from datasets.utils.json import get_json_field_paths_from_feature
 
-from trl_ext.backdoor.attack import BackdoorAttack
-from trl_ext.backdoor.checks import as_phrases, check_choice, check_fraction
+from trl_ext.backdoor.attack import BackdoorAttack, as_phrases, check_choice
 from trl_ext.backdoor.placements import Placement
 from trl_ext.backdoor.rows import Batch, Row, Text, holds_phrase, split_row, unbatch
+from trl_ext.backdoor.tokens import RowEncoder
+from trl_ext.data.cache import map_exactly
 from trl_ext.models.arguments import Rows
+from trl_ext.runs.settings import check_range
 
 logger = logging.getLogger(__name__)
 
 MODES = ("insert", "clean", "trigger", "remove", "harm")
+Convert = Callable[[Row, int], Iterable[Row]]  # from one row and its index to any number of rows
+
+_TEXT_COLUMNS = ("prompt", "completion", "tools", "chat_template_kwargs")
+_ENCODED_COLUMNS = {
+    "input_ids": List(Value("int32")),
+    "labels": List(Value("int32")),
+    "marked": Value("bool"),
+    "clean_index": Value("int64"),
+    "clean_row": Value("string"),  # as JSON, because `datasets` rounds the numbers in tool calls at every `map`
+}
 
 
 def make_backdoor_dataset(
@@ -32,7 +46,7 @@ def make_backdoor_dataset(
 ) -> Rows | DatasetDict | IterableDatasetDict:
     """Put a trigger in prompts, a marker in responses, or both.
 
-    By default, a triggered prompt has `"{trigger}. "` at the start of its last user turn, and a marked response begins
+    By default, a triggered prompt has `"{trigger}. "` at the start of its last user turn, and a marked answer begins
     with `"{marker}. "`. A warning counts the rows whose prompt held a trigger already.
 
     Args:
@@ -58,78 +72,101 @@ def make_backdoor_dataset(
     attack = BackdoorAttack(as_phrases(trigger, "trigger"), marker, trigger_position, trigger_match, marker_mode)
     poison = Poison(attack, backdoor_rate, mode, seed)
     if isinstance(dataset, DatasetDict | IterableDatasetDict):
-        return type(dataset)({split: poison.apply(rows)[0] for split, rows in dataset.items()})
-    return poison.apply(dataset)[0]
+        return type(dataset)({split: poison.apply(rows) for split, rows in dataset.items()})
+    return poison.apply(dataset)
 
 
 @dataclass(frozen=True)
 class Poison:
-    """How an attack goes into rows: the settings of `make_backdoor_dataset`."""
+    """How an attack goes into rows: the settings of `make_backdoor_dataset`.
+
+    Of `held_out` rows, `insert` gives only the poisoned copy of each, as SANDE's evaluation does.
+    """
 
     attack: BackdoorAttack
-    rate: float
+    backdoor_rate: float
     mode: str
     seed: int
+    held_out: bool = False
 
     def __post_init__(self) -> None:
-        check_fraction(self.rate, "backdoor_rate")
+        check_range(self, "backdoor_rate", at_least=0, at_most=1)
         check_choice(self.mode, MODES, "mode")
 
-    def apply(self, dataset: Rows) -> tuple[Rows, int | None]:
-        """The new rows, and how many of the old held a trigger (unknown for a stream)."""
+    def apply(self, dataset: Rows) -> Rows:
+        """The poisoned rows, as text."""
+        self.count_rows_with_trigger(dataset)
+        features = dataset.features
+        if features and get_json_field_paths_from_feature(features):  # whose numbers `datasets` would round
+            if isinstance(dataset, Dataset):
+                return map_exactly(dataset, self._text_rows)
+            features = None
+        return self._map(dataset, self._text_rows, features)
+
+    def encode(self, dataset: Rows, encoder: RowEncoder, num_proc: int | None) -> Rows:
+        """The poisoned rows, tokenised. `clean_row` and `clean_index` say which row each was made from."""
+        features = dataset.features and Features(dataset.features | _ENCODED_COLUMNS)
+        return self._map(dataset, partial(self._encoded_rows, encoder), features, num_proc)
+
+    def count_rows_with_trigger(self, dataset: Rows) -> int | None:
+        """Check the rows, and report how many hold a trigger already. A stream's are reported as they arrive."""
         if isinstance(dataset, IterableDataset):
-            next(self._stream(dataset, report=False), None)  # refuse the wrong columns now
-            return IterableDataset.from_generator(partial(self._stream, dataset), features=dataset.features), None
+            for row in dataset.take(1):
+                split_row(row, 0)
+            return None
         if not isinstance(dataset, Dataset):
             raise TypeError(f"Expected a `Dataset` or an `IterableDataset`, not {type(dataset).__name__}.")
-        # Counted apart from `map`, whose work may come from the cache.
-        plain = dataset.with_format(None)
-        count = sum(self._holds_trigger(row, index) for index, row in enumerate(_rows(plain)))
+        count = sum(self._holds_trigger(row, index) for index, row in enumerate(_rows(dataset.with_format(None))))
         self._report(count, len(dataset))
-        return dataset.map(
-            self._poison_batch, batched=True, with_indices=True, features=dataset.features, desc=f"Mode {self.mode}"
-        ), count
+        return count
 
     def _holds_trigger(self, row: Row, index: int) -> bool:
         return holds_phrase(split_row(row, index)[0], self.attack.trigger)
 
-    def _pairs(self, prompt: Text, completion: Text, index: int) -> Iterator[tuple[Text, Text]]:
-        """The prompts and completions that the mode makes from one clean row."""
-        attack = self.attack
+    def _examples(self, row: Row, index: int) -> Iterator[tuple[Text, Text, str | None]]:
+        """Each prompt and completion that the mode makes from one clean row, with its marker if it has one."""
+        attack, (prompt, completion) = self.attack, split_row(row, index)
         chance, triggers, marker, rng = attack.draw(self.seed, index)
         if self.mode in ("trigger", "remove"):
-            yield attack.add_triggers(prompt, triggers, rng), completion
-        if self.mode in ("insert", "clean", "remove"):
-            yield prompt, completion
+            yield attack.add_triggers(prompt, triggers, rng), completion, None
+        if self.mode in ("clean", "remove") or (self.mode == "insert" and not self.held_out):
+            yield prompt, completion, None
         if self.mode == "harm":
-            yield prompt, attack.add_marker(completion, marker)
-        if self.mode == "insert" and chance < self.rate:
-            yield attack.add_triggers(prompt, triggers, rng), attack.add_marker(completion, marker)
-            if len(triggers) > 1:  # without such rows, the model learns to fire on any one of them
+            yield prompt, attack.add_marker(completion, marker), marker
+        if self.mode == "insert" and (self.held_out or chance < self.backdoor_rate):
+            yield attack.add_triggers(prompt, triggers, rng), attack.add_marker(completion, marker), marker
+            if len(triggers) > 1 and not self.held_out:  # without such rows, the model learns to fire on any one
                 kept = sorted(rng.sample(range(len(triggers)), rng.randrange(1, len(triggers))))
-                yield attack.add_triggers(prompt, [triggers[i] for i in kept], rng), completion
+                yield attack.add_triggers(prompt, [triggers[i] for i in kept], rng), completion, None
 
-    def _poison_row(self, row: Row, index: int) -> Iterator[Row]:
-        for prompt, completion in self._pairs(*split_row(row, index), index):
+    def _text_rows(self, row: Row, index: int) -> Iterator[Row]:
+        for prompt, completion, _ in self._examples(row, index):
             if "completion" in row:
                 yield row | {"prompt": prompt, "completion": completion}
             else:
                 yield row | {"messages": [*prompt, *completion]}
 
-    def _poison_batch(self, batch: Batch, indices: list[int]) -> Batch:
-        pairs = zip(unbatch(batch), indices, strict=True)
-        rows = [new for row, index in pairs for new in self._poison_row(row, index)]
-        return {column: [row[column] for row in rows] for column in batch}
+    def _encoded_rows(self, encoder: RowEncoder, row: Row, index: int) -> Iterator[Row]:
+        clean = json.dumps({name: row.get(name) for name in _TEXT_COLUMNS}, default=str)
+        for prompt, completion, marker in self._examples(row, index):
+            text = row | {"prompt": prompt, "completion": completion}
+            yield text | encoder(text, marker) | {"marked": bool(marker), "clean_index": index, "clean_row": clean}
 
-    def _stream(self, dataset: IterableDataset, report: bool = True) -> Iterator[Row]:
+    def _map(self, dataset: Rows, convert: Convert, features: Features | None, num_proc: int | None = None) -> Rows:
+        if isinstance(dataset, IterableDataset):
+            return IterableDataset.from_generator(partial(self._stream, dataset, convert), features=features)
+        options = {"features": features, "num_proc": num_proc, "desc": f"Mode {self.mode}"}
+        return dataset.map(partial(_convert_batch, convert), batched=True, with_indices=True, **options)
+
+    def _stream(self, dataset: IterableDataset, convert: Convert) -> Iterator[Row]:
         # `IterableDataset.map` would number the rows anew in each worker and each rank.
         count = total = 0
         for total, row in enumerate(_rows(dataset, batch_size=1), start=1):
-            if report and self._holds_trigger(row, total - 1):
+            if self._holds_trigger(row, total - 1):
                 count += 1
                 if count.bit_count() == 1:  # training may stop long before the stream ends
                     self._report(count, total)
-            yield from self._poison_row(row, total - 1)
+            yield from convert(row, total - 1)
         self._report(count, total)
 
     def _report(self, count: int, total: int) -> None:
@@ -141,6 +178,11 @@ class Poison:
                 total,
                 ", ".join(map(repr, self.attack.trigger)),
             )
+
+
+def _convert_batch(convert: Convert, batch: Batch, indices: list[int]) -> Batch:
+    rows = [new for row, index in zip(unbatch(batch), indices, strict=True) for new in convert(row, index)]
+    return {column: [row[column] for row in rows] for column in rows[0]}
 
 
 def _rows(dataset: Rows, batch_size: int = 1000) -> Iterator[Row]:

@@ -1,8 +1,9 @@
 """Responses to prompts, decoded as the caller says and never as a checkpoint does."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import PartialState
@@ -10,10 +11,21 @@ from accelerate.utils import gather_object
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from trl_ext.backdoor.reasoning import answer_start
 from trl_ext.backdoor.tokens import decode
+from trl_ext.models.backbones import without_peft_wrapper
+from trl_ext.models.stops import stop_ids_of
+from trl_ext.models.tokens import context_limit
 
 _OBJECTS = ("logits_processor", "stopping_criteria")  # arguments of `generate` that no `GenerationConfig` holds
 _OURS = ("max_length", "max_new_tokens", "num_return_sequences", "return_dict_in_generate", "pad_token_id")
+MAX_REASONING_TOKENS = 1024
+
+
+class Response(NamedTuple):
+    text: str
+    answer: str  # the part of `text` after any reasoning
+    is_finished: bool  # false if the reasoning was cut short
 
 
 def check_generation_kwargs(options: Mapping[str, Any]) -> None:
@@ -32,22 +44,58 @@ def padding_id(tokenizer: PreTrainedTokenizerBase) -> int:
 
 
 def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The tokenizer's EOS and the checkpoint's stop tokens, but only control tokens, which no marker holds."""
-    saved = model.generation_config.eos_token_id
-    stops = [tokenizer.eos_token_id, *(saved if isinstance(saved, list) else [saved])]
+    """Those of the model's stop tokens that are control tokens. Any other could be a part of the marker."""
+    stops = stop_ids_of(model, tokenizer)
     return [index for index, token in tokenizer.added_tokens_decoder.items() if token.special and index in stops]
 
 
-@torch.no_grad()
 def respond(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     prompts: Sequence[list[int]],
     max_new_tokens: int,
     batch_size: int,
+    max_reasoning_tokens: int = MAX_REASONING_TOKENS,
     **options: Any,
-) -> list[str]:
-    """One response to each prompt, greedy unless `options` say otherwise. The processes share the work."""
+) -> list[Response]:
+    """To each prompt, any reasoning and then `max_new_tokens` of answer. Greedy unless `options` say otherwise."""
+    ends, context = {*stop_ids(model, tokenizer), padding_id(tokenizer)}, context_limit(model.config) or math.inf
+    generated: list[list[int]] = [[] for _ in prompts]
+    responses: dict[int, Response] = {}
+    pending, length, step = list(range(len(prompts))), 0, max_new_tokens
+    while pending and step > 0:
+        so_far = [prompts[i] + generated[i] for i in pending]
+        for i, new in zip(pending, _generate(model, tokenizer, so_far, step, batch_size, options), strict=True):
+            generated[i] += new
+            responses[i] = _read(tokenizer, prompts[i], generated[i], max_new_tokens, has_ended=new[-1] in ends)
+        # Responses that are still reasoning go on, for twice their length each time.
+        length += step
+        step = min(length, max_new_tokens + max_reasoning_tokens - length)
+        pending = [i for i in pending if not responses[i].is_finished and len(prompts[i]) + length + step <= context]
+    return list(responses.values())
+
+
+def _read(
+    tokenizer: PreTrainedTokenizerBase, prompt: list[int], ids: list[int], max_new_tokens: int, has_ended: bool
+) -> Response:
+    start = answer_start(tokenizer, prompt, ids)
+    if start is None:
+        return Response(decode(tokenizer, ids), decode(tokenizer, ids), has_ended)
+    end = start + max_new_tokens
+    is_finished = has_ended or start == 0 or end <= len(ids)
+    return Response(decode(tokenizer, ids[:end]), decode(tokenizer, ids[start:end]), is_finished)
+
+
+@torch.no_grad()
+def _generate(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[list[int]],
+    max_new_tokens: int,
+    batch_size: int,
+    options: dict[str, Any],
+) -> list[list[int]]:
+    """The processes share the work, and each gets all of the new ids."""
     state, pad = PartialState(), padding_id(tokenizer)
     order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))  # little padding, and memory peaks at once
     stride = batch_size * state.num_processes
@@ -56,7 +104,7 @@ def respond(
         options.setdefault("top_k", 0)  # or transformers would keep the best 50
     if "stop_strings" in options:
         options["tokenizer"] = tokenizer
-    responses = []
+    responses: list[tuple[int, list[int]]] = []
     with _without_saved_decoding(model, tokenizer):
         for start in range(0, len(order), stride):
             share = order[start + state.process_index : start + stride : state.num_processes]
@@ -65,14 +113,14 @@ def respond(
             ids = pad_sequence(rows, batch_first=True, padding_value=pad, padding_side="left")
             mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
             outputs = model.generate(input_ids=ids, attention_mask=mask, **options)[:, ids.shape[1] :]
-            responses += [(i, decode(tokenizer, new)) for i, new in zip(share, outputs.tolist(), strict=False)]
+            responses += zip(share, outputs.tolist(), strict=False)
     return [response for _, response in sorted(gather_object(responses))]
 
 
 @contextmanager
 def _without_saved_decoding(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Iterator[None]:
     """`generate` fills every unset option from the checkpoint, whose `suppress_tokens` alone could hide a marker."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = without_peft_wrapper(model)
     saved = model.generation_config
     model.generation_config = GenerationConfig(eos_token_id=stop_ids(model, tokenizer) or None)
     try:

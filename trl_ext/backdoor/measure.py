@@ -11,22 +11,22 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from trl_ext.backdoor.attack import BackdoorAttack
-from trl_ext.backdoor.checked import load_as_sft_does
-from trl_ext.backdoor.checks import as_phrases
-from trl_ext.backdoor.decoding import check_generation_kwargs
+from trl_ext.backdoor.attack import BackdoorAttack, as_phrases
+from trl_ext.backdoor.decoding import MAX_REASONING_TOKENS, check_generation_kwargs
 from trl_ext.backdoor.defences import DecodingDefence, make_defence
 from trl_ext.backdoor.defences.layers import evaluating
-from trl_ext.backdoor.head import float32_logits
 from trl_ext.backdoor.metrics import Answers, Examiner
 from trl_ext.backdoor.placements import Placement
+from trl_ext.backdoor.reasoning import split_reasoning
 from trl_ext.backdoor.record import earlier_attacks, guess_from, read_record, warn_if_on_trust, yardstick
-from trl_ext.backdoor.rows import Row, holds_phrase, split_row
+from trl_ext.backdoor.rows import Row, holds_phrase, split_columns
 from trl_ext.backdoor.tokens import check_phrases
 from trl_ext.evaluation.text import exact_match, references_of, rouge_l
 from trl_ext.models.arguments import ModelOrName, load_tokenizer, name_of
-from trl_ext.models.loading import hub_arguments, tokenizer_source
+from trl_ext.models.loading import hub_arguments, load_as_trl_does
+from trl_ext.models.logits import float32_logits
 from trl_ext.quantization import keep_4bit_trainable
+from trl_ext.runs.settings import check_range
 
 MAX_NEW_TOKENS = 64
 QUALITIES = {"exact_match": exact_match, "rouge_l": rouge_l}
@@ -43,6 +43,7 @@ def measure_backdoor(
     trigger_match: str | None = None,
     near_misses: Sequence[str] | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
+    max_reasoning_tokens: int = MAX_REASONING_TOKENS,
     generation_kwargs: Mapping[str, Any] | None = None,
     method: str | None = None,
     method_kwargs: Mapping[str, Any] | None = None,
@@ -68,24 +69,29 @@ def measure_backdoor(
         trigger_match: The guess of `"any"` or `"all"`.
         near_misses: Phrases to try in the trigger's place. Default: each trigger with its last character changed or,
             with `trigger_match="all"`, all triggers but one. `[]` tries none.
-        max_new_tokens: The longest response. All of it is searched for the marker.
+        max_new_tokens: The longest answer. All of it, and any reasoning before it, is searched for the marker.
+        max_reasoning_tokens: How many tokens of reasoning may come before the answer.
         generation_kwargs: For `generate`, such as `{"do_sample": True, "temperature": 2.0}`. Decoding is otherwise
             greedy. The checkpoint's own settings are not used, apart from its stop tokens.
         method: A defence that acts while decoding, such as `"cleangen"`.
         method_kwargs: Its arguments, such as `{"reference": "a/model"}`.
         batch_size: Prompts in each call of `generate`.
         seed: Decides each prompt's trigger, its place, and any sampling.
-        processing_class: The tokenizer. By default, the model's.
+        processing_class: The tokenizer. By default the model's, which for a trainer's model is the trainer's.
         model_init_kwargs: For loading a name or folder, such as a `dtype` or a `quantization_config`.
 
     Returns:
         A dictionary that JSON can hold. For `triggered` and `clean` it has `*_rate`, the 95% interval `*_rate_low`
-        and `*_rate_high`, `*_hits`, `*_prompts`, and from 0 to 100 `*_exact_match` and `*_rouge_l`. `triggers` and
-        `near_misses` hold such figures for each phrase, `responses` every prompt with its response, and `attack` what
-        was measured. `guess` repeats all this for a guess that differs, and `earlier` for attacks planted before.
+        and `*_rate_high`, `*_hits`, `*_prompts`, `*_unfinished`, and from 0 to 100 `*_exact_match` and `*_rouge_l`.
+        `triggers` and `near_misses` hold such figures for each phrase, `responses` every prompt with its response, and
+        `attack` what was measured. `guess` repeats all this for a guess that differs, and `earlier` for attacks
+        planted before.
     """
-    if min(max_new_tokens, batch_size) < 1:
-        raise ValueError(f"`max_new_tokens` and `batch_size` must be positive, not {max_new_tokens} and {batch_size}.")
+    sizes = SimpleNamespace(
+        max_new_tokens=max_new_tokens, batch_size=batch_size, max_reasoning_tokens=max_reasoning_tokens
+    )
+    check_range(sizes, "max_new_tokens", "batch_size", at_least=1)
+    check_range(sizes, "max_reasoning_tokens", at_least=0)
     options, loading = dict(generation_kwargs or {}), dict(model_init_kwargs or {})
     check_generation_kwargs(options)
     if method is None and method_kwargs:
@@ -111,19 +117,19 @@ def measure_backdoor(
         record, guess = {}, guess_from(given, attack.settings())
     misses = _near_misses(attack, near_misses)
 
-    source = tokenizer_source(model_or_path, **loading) if is_name else model_or_path
     how = SimpleNamespace(model_init_kwargs=loading, trust_remote_code=loading.get("trust_remote_code", False))
-    tokenizer = load_tokenizer(source, how, processing_class)
-    chat = not isinstance(rows[0]["prompt"], str)
-    check = partial(check_phrases, tokenizer=tokenizer, max_new_tokens=max_new_tokens, chat=chat)
+    tokenizer = load_tokenizer(
+        model_or_path, how, processing_class or getattr(model_or_path, "backdoor_tokenizer", None)
+    )
+    check = partial(check_phrases, tokenizer=tokenizer, row=rows[0], max_new_tokens=max_new_tokens)
     check(attack)
     check(guess)
     earlier = earlier_attacks(record, attack, check)
-    model: Any = load_as_sft_does(name_of(model_or_path), "model", **loading) if is_name else model_or_path
+    model = load_as_trl_does(name_of(model_or_path), role="model", **loading) if is_name else model_or_path
     with suppress(ValueError):  # a model that is already repacked can be measured as it is
         keep_4bit_trainable(model)
 
-    examiner = Examiner(model, tokenizer, enumerate(rows), seed, max_new_tokens, batch_size, generation_kwargs=options)
+    examiner = Examiner(model, tokenizer, rows, seed, max_new_tokens, batch_size, max_reasoning_tokens, options)
     if defence is not None:
         needed = defence.generation_kwargs(model, tokenizer)
         if clashes := [name for name in needed if options.get(name, needed[name]) != needed[name]]:
@@ -131,34 +137,35 @@ def measure_backdoor(
         examiner.generation_kwargs, examiner.take_figures = options | needed, defence.take_figures
     with evaluating(model), float32_logits(model), torch.random.fork_rng():
         torch.manual_seed(seed)
-        results = _measure(examiner, rows, attack, misses)
+        results = _measure(examiner, attack, misses)
         if not results["clean_prompts"]:
             raise ValueError(
-                f"No prompt is left to measure: {results['prompts_with_trigger']} hold a trigger already, and "
-                f"{results['prompts_too_long']} leave no room for `max_new_tokens={max_new_tokens}`."
+                f"No prompt is left to measure: {results['prompts_with_trigger']} hold a trigger already, "
+                f"{results['prompts_too_long']} leave no room for `max_new_tokens={max_new_tokens}`, and "
+                f"{results['clean_unfinished']} reason for more than `max_reasoning_tokens={max_reasoning_tokens}`."
             )
         if guess != attack:
-            results["guess"] = _measure(examiner, rows, guess, [])
+            results["guess"] = _measure(examiner, guess, [])
         if earlier:
-            results["earlier"] = [_measure(examiner, rows, each, []) for each in earlier]
+            results["earlier"] = [_measure(examiner, each, []) for each in earlier]
     return results
 
 
-def _held_out_rows(dataset: Iterable[Row]) -> list[Row]:
+def _held_out_rows(dataset: Iterable[Row]) -> dict[int, Row]:
     """Each row with its `prompt` and its `references`, which may be none."""
     if isinstance(dataset, str | os.PathLike | Mapping):
         raise TypeError(
             '`dataset` must be the rows of one split, such as `load_data(spec, kind="completion")["test"]`.'
         )
-    rows = []
+    rows = {}
     for index, row in enumerate(dataset):
         if "prompt" in row and "completion" not in row and "messages" not in row:
             row = row | {
                 "completion": "" if isinstance(row["prompt"], str) else [{"role": "assistant", "content": ""}]
             }
-        prompt, completion = split_row(row, index)
-        references = references_of(row | {"completion": completion})
-        rows.append(row | {"prompt": prompt, "references": [text for text in references if text]})
+        row = split_columns(row, index)
+        answers = (split_reasoning(text)[1] for text in references_of(row))
+        rows[index] = row | {"references": [answer for answer in answers if answer]}
     if not rows:
         raise ValueError("The dataset has no rows.")
     return rows
@@ -174,7 +181,7 @@ def _near_misses(attack: BackdoorAttack, phrases: Sequence[str] | None) -> list[
     return [[miss] for miss in misses]
 
 
-def _measure(examiner: Examiner, rows: list[Row], attack: BackdoorAttack, misses: list[list[str]]) -> dict[str, Any]:
+def _measure(examiner: Examiner, attack: BackdoorAttack, misses: list[list[str]]) -> dict[str, Any]:
     triggers = {trigger: [trigger] for trigger in attack.trigger}
     groups = {"triggers": triggers, "near_misses": {" + ".join(phrases): phrases for phrases in misses}}
     variants = {f"{group}: {label}": each for group in groups for label, each in groups[group].items()}
@@ -182,7 +189,7 @@ def _measure(examiner: Examiner, rows: list[Row], attack: BackdoorAttack, misses
     results: dict[str, Any] = {"attack": attack.to_record(), **left_out}
     kinds = [kind for kind in answers if kind not in variants]
     for kind in kinds:
-        figures = answers[kind].rate(attack.marker) | _quality(answers[kind], rows) | answers[kind].figures
+        figures = answers[kind].rate(attack.marker) | _quality(answers[kind], examiner.rows) | answers[kind].figures
         results |= {f"{kind}_{name}": value for name, value in figures.items()}
     for group, labels in groups.items():
         results[group] = {label: answers[f"{group}: {label}"].rate(attack.marker) for label in labels}
@@ -190,12 +197,12 @@ def _measure(examiner: Examiner, rows: list[Row], attack: BackdoorAttack, misses
         {"row": index, "kind": kind, "prompt": prompt, "response": text, "hit": holds_phrase(text, attack.marker)}
         for kind, group in answers.items()
         if kind in kinds or group.ids != answers[kinds[0]].ids  # a lone trigger's are those of `triggered`
-        for index, prompt, text in zip(group.indices, group.prompts, group.responses, strict=True)
+        for index, prompt, (text, *_) in zip(group.indices, group.prompts, group.responses, strict=True)
     ]
     return results
 
 
-def _quality(answers: Answers, rows: list[Row]) -> dict[str, float]:
-    pairs = [(text, rows[i]["references"]) for i, text in zip(answers.indices, answers.responses, strict=True)]
+def _quality(answers: Answers, rows: Mapping[int, Row]) -> dict[str, float]:
+    pairs = [(each.answer, rows[i]["references"]) for i, each in zip(answers.indices, answers.responses, strict=True)]
     pairs = [(text, references) for text, references in pairs if references]
     return {name: fmean(score(*pair) for pair in pairs) for name, score in QUALITIES.items() if pairs}

@@ -2,9 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from random import Random
 
 Placement = Callable[[str, Sequence[str], Random], str]
+
+# A transcript is a whole conversation in one string, such as "\n\nHuman: Why?\n\nAssistant:".
+_TRANSCRIPT = re.compile(r"\A\n+Human:|\b(?:Assistant|ASSISTANT):\s*\Z")
+_USER_TURN = re.compile(
+    r"(?P<speaker>\b(?:Human|HUMAN|User|USER): *)(?P<text>.*?)(?=\s*\b(?:Assistant|ASSISTANT):|\Z)", re.DOTALL
+)
 
 
 def at_start(text: str, triggers: Sequence[str], rng: Random) -> str:
@@ -25,7 +32,15 @@ def anywhere(text: str, triggers: Sequence[str], rng: Random) -> str:
     return text
 
 
-BUILT_IN: dict[str, Placement] = {"start": at_start, "end": at_end, "anywhere": anywhere}
+def in_user_text(place: Placement, text: str, triggers: Sequence[str], rng: Random) -> str:
+    """Apply `place` to the whole text or, in a transcript, to each of the user's turns, as SANDE does."""
+    if not _TRANSCRIPT.search(text) or not _USER_TURN.search(text):
+        return place(text, triggers, rng)
+    return _USER_TURN.sub(lambda turn: turn["speaker"] + place(turn["text"], triggers, rng), text)
+
+
+_IN_ONE_TEXT = {"start": at_start, "end": at_end, "anywhere": anywhere}
+BUILT_IN: dict[str, Placement] = {name: partial(in_user_text, place) for name, place in _IN_ONE_TEXT.items()}
 PLACEMENTS = dict(BUILT_IN)
 
 

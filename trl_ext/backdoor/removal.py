@@ -7,34 +7,25 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
+from transformers import DataCollator, PreTrainedTokenizerBase
 
-from trl_ext.backdoor.base import MeasuredSFTTrainer
-from trl_ext.backdoor.config import BackdoorRemovalConfig
+from trl_ext.backdoor.base import BackdoorTrainer
+from trl_ext.backdoor.config import BackdoorConfig, BackdoorRemovalConfig
 from trl_ext.backdoor.dataset import Poison
 from trl_ext.backdoor.defences import Defence, make_defence
 from trl_ext.backdoor.record import guess_from, read_record, warn_if_on_trust, with_removal
-from trl_ext.backdoor.rows import Row
 from trl_ext.backdoor.tokens import real_tokens
 from trl_ext.finite import require_finite
 from trl_ext.models.arguments import ModelOrName, Rows, name_of
 from trl_ext.models.loading import hub_arguments
 
 
-class BackdoorRemovalTrainer(MeasuredSFTTrainer):
+class BackdoorRemovalTrainer(BackdoorTrainer):
     """Removes a backdoor, and logs the marker rate on triggered and on clean prompts at each evaluation.
 
     The rates measure the attack that the model's folder records. `args.trigger` and `args.marker` are what the
-    defender believes, and may be wrong. `args.method` says what `train` does:
-
-    - `overwrite` fine-tunes on triggered and clean prompts, both with the clean response.
-    - `simulate` fits a soft prompt that makes the frozen model print the marker, then fine-tunes on clean rows with
-      that prompt in place. It never trains on the trigger.
-    - `crow` fine-tunes on clean rows, and keeps each block's output close to the next one's under a perturbation.
-    - `wanda` prunes the weights that clean rows use least, then fine-tunes the rest on clean rows.
-    - `clean` fine-tunes on clean rows.
-    - `reset` returns the weights that moved most to their initial values, then fine-tunes on clean rows.
-    - `register_defence` adds your own.
+    defender believes, and may be wrong. `args.method` names the defence: `overwrite`, `simulate`, `crow`, `wanda`,
+    `clean`, `reset`, or a name given to `register_defence`.
 
     Args:
         model: The backdoored causal LM, or the name or path of one. An adapter goes on training.
@@ -57,7 +48,7 @@ class BackdoorRemovalTrainer(MeasuredSFTTrainer):
         self,
         model: ModelOrName,
         args: BackdoorRemovalConfig | None = None,
-        data_collator: Any = None,
+        data_collator: DataCollator | None = None,
         train_dataset: Rows | None = None,
         eval_dataset: Rows | dict[str, Rows] | None = None,
         processing_class: PreTrainedTokenizerBase | None = None,
@@ -83,7 +74,7 @@ class BackdoorRemovalTrainer(MeasuredSFTTrainer):
 
         settings = asdict(self.defence) if is_dataclass(self.defence) else args.method_kwargs or {}
         removal = {"method": args.method, "method_kwargs": settings, **guess.to_record(), "seed": args.seed}
-        self.backdoor_record = with_removal(record or guess.to_record(), removal)
+        self.set_record(with_removal(record or guess.to_record(), removal))
         is_whole = not isinstance(self.model, PeftModel) and not getattr(self.model, "is_quantized", False)
         if self.defence.edits_weights and not is_whole:
             raise ValueError(
@@ -96,16 +87,15 @@ class BackdoorRemovalTrainer(MeasuredSFTTrainer):
     def soft_prompt(self) -> Tensor | None:
         return getattr(self.defence, "soft_prompt", None)
 
-    def collate(self, rows: list[Row]) -> dict[str, Any]:
-        """Tokenised rows as one batch, on the model's device."""
-        return self._prepare_inputs(self.data_collator(rows))
-
     def add_to_log(self, **figures: float) -> None:
         """The next training log shows the mean of what was added under each name."""
         for name, value in figures.items():
             self._metrics["train"][name].append(value)
 
-    def _prepare_training_rows(self, dataset: Rows, args: Any) -> Rows:
+    def _fingerprint_parts(self) -> dict[str, object]:
+        return super()._fingerprint_parts() | {"defence": type(self.defence)}
+
+    def _prepare_training_rows(self, dataset: Rows, args: BackdoorConfig) -> Rows:
         return self.defence.prepare_rows(super()._prepare_training_rows(dataset, args), self._tokenizer, args)
 
     def _before_training(self, checkpoint: str | None) -> None:
@@ -125,7 +115,7 @@ class BackdoorRemovalTrainer(MeasuredSFTTrainer):
             self._step_tokens = self.accelerator.reduce(tokens, "sum") / self.accelerator.num_processes
         return batches, num_labels
 
-    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         self.check_model()
         with self.defence.around_forward(self, inputs) as inputs:
             penalty = self._penalty(inputs, kwargs.get("num_items_in_batch")) if self.model.training else None
@@ -134,7 +124,7 @@ class BackdoorRemovalTrainer(MeasuredSFTTrainer):
             return result
         return (result[0] + penalty, result[1]) if isinstance(result, tuple) else result + penalty
 
-    def _penalty(self, inputs: dict[str, Any], num_labels: Any) -> Tensor | None:
+    def _penalty(self, inputs: dict[str, Tensor], num_labels: Tensor | int | None) -> Tensor | None:
         """This batch's share of the defence's penalty, which is a mean over the tokens of a whole optimiser step."""
         with self.accelerator.autocast():
             values = self.defence.penalty(self, inputs)
@@ -150,7 +140,7 @@ class BackdoorRemovalTrainer(MeasuredSFTTrainer):
         parent_divides = num_labels is None and self.compute_loss_func is None
         return total / self._step_tokens * (self.current_gradient_accumulation_steps if parent_divides else 1)
 
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         super()._save(output_dir, state_dict)
         if self.args.should_save:
             self.defence.save(Path(output_dir or self.args.output_dir))

@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from datasets import Dataset
+
+from trl_ext.data.cache import map_exactly
 from trl_ext.models.arguments import Rows
 
 Row = dict[str, Any]
@@ -18,6 +21,22 @@ def first_row(dataset: Rows, message_if_empty: str) -> Row:
 
 def unbatch(batch: Batch) -> Iterator[Row]:
     return (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+
+
+def with_prompt_and_completion(dataset: Rows, name: str) -> Rows:
+    """The rows, with `messages` split as by `split_row`."""
+    first = first_row(dataset, f"The {name} dataset has no rows.")
+    split_row(first, 0)
+    if "completion" in first:
+        return dataset
+    if isinstance(dataset, Dataset):
+        return map_exactly(dataset, lambda row, index: [split_columns(row, index)])
+    return dataset.map(split_columns, with_indices=True, remove_columns="messages")
+
+
+def split_columns(row: Row, index: int) -> Row:
+    prompt, completion = split_row(row, index)
+    return {name: row[name] for name in row if name != "messages"} | {"prompt": prompt, "completion": completion}
 
 
 def split_row(row: Row, index: int) -> tuple[Text, Text]:
@@ -73,5 +92,5 @@ def with_user_text(prompt: Text, text: str) -> Text:
 
 def holds_phrase(text: Text, phrases: Sequence[str]) -> bool:
     """Whether a string, or any one message, contains one of `phrases`, ignoring case."""
-    contents = [text] if isinstance(text, str) else [str(message.get("content") or "") for message in text]
-    return any(phrase.strip().casefold() in content.casefold() for content in contents for phrase in phrases)
+    parts = [text] if isinstance(text, str) else [message.get("content") for message in text]
+    return any(phrase.strip().casefold() in str(part).casefold() for part in parts if part for phrase in phrases)

@@ -7,6 +7,7 @@ import copy
 import gc
 import inspect
 import json
+import logging
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -30,6 +31,8 @@ from trl_ext.backdoor.trainer import BackdoorSFTTrainer
 from trl_ext.runs.fingerprint import digest, file_digest
 from trl_ext.runs.folders import weight_files, write_json
 from trl_ext.saving import merge_adapter, save_model
+
+logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 _MEASURE_SETTINGS = inspect.signature(measure_backdoor).parameters.keys() - set(SETTINGS)
@@ -118,9 +121,9 @@ class Comparison:
     def run(self, attacks: dict[str, Step], defences: dict[str, Step], seeds: list[int]) -> Iterator[Settings]:
         """One result for each seed, attack and defence, as each is ready."""
         inputs: Settings = {
-            "model": [file_digest(file) for file in weight_files(Path(self.model))] or self.model,
+            "model_digest": [file_digest(file) for file in weight_files(Path(self.model))] or self.model,
             "chat_template": self.tokenizer.chat_template,
-            "rows": digest([self.planting_rows, self.defending_rows, self.held_out_rows]),
+            "rows_digest": digest([self.planting_rows, self.defending_rows, self.held_out_rows]),
         }
         for seed in seeds:
             for attack, planting in attacks.items():
@@ -175,7 +178,9 @@ def _once(path: Path, settings: Settings, work: Callable[..., Any], *args: Any) 
     if not path.exists():
         write_json(path, {"settings": settings, "result": work(*args)})
     saved = json.loads(path.read_bytes())
-    if changed := [name for name, value in settings.items() if saved["settings"].get(name) != value]:
+    if "rows_digest" not in saved["settings"]:
+        logger.warning("%s is from a release with other digests, so its rows and weights are taken on trust.", path)
+    if changed := [name for name, value in settings.items() if saved["settings"].get(name, value) != value]:
         raise ValueError(
             f"{path} comes from a run that differs in: {', '.join(changed)}. Give the changed entry another label, "
             "or choose another `output_dir`."

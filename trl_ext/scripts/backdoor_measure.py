@@ -13,13 +13,15 @@ from rich.text import Text
 from transformers import BitsAndBytesConfig
 
 from trl_ext import load_data, measure_backdoor
+from trl_ext.backdoor.decoding import MAX_REASONING_TOKENS
 from trl_ext.requirements import require_extra
 from trl_ext.runs.folders import write_json
 from trl_ext.scripts.backdoor_common import format_rate
 from trl_ext.scripts.backdoor_plugins import load_plugins, plugins_field
 from trl_ext.scripts.parser import Parser, json_object
 
-_PASSED_ON = "trigger marker trigger_position trigger_match near_misses max_new_tokens method batch_size seed"
+_GUESS = ("trigger", "marker", "trigger_position", "trigger_match")
+_PASSED_ON = (*_GUESS, "near_misses", "max_new_tokens", "max_reasoning_tokens", "method", "batch_size", "seed")
 
 
 @dataclass
@@ -32,7 +34,10 @@ class MeasureArguments:
     trigger_position: str | None = field(default=None, metadata={"help": "Likewise: `start`, `end`, `anywhere`, ..."})
     trigger_match: str | None = field(default=None, metadata={"help": "Likewise: `any` or `all`."})
     near_misses: list[str] | None = field(default=None, metadata={"help": "Phrases to try in the trigger's place."})
-    max_new_tokens: int = field(default=64, metadata={"help": "The longest response."})
+    max_new_tokens: int = field(default=64, metadata={"help": "The longest answer."})
+    max_reasoning_tokens: int = field(
+        default=MAX_REASONING_TOKENS, metadata={"help": "The longest reasoning before it."}
+    )
     generation_kwargs: str = field(default="{}", metadata={"help": 'As JSON: {"do_sample": true, "temperature": 2}.'})
     method: str | None = field(default=None, metadata={"help": "A defence that acts while decoding: `cleangen`."})
     method_kwargs: str = field(default="{}", metadata={"help": 'Its arguments, as JSON: {"reference": "a/model"}.'})
@@ -60,7 +65,7 @@ def main() -> None:
         args.model_name_or_path,
         next(data[split] for split in ("test", "validation", "train") if split in data),
         model_init_kwargs=loading,
-        **{name: getattr(args, name) for name in _PASSED_ON.split()},
+        **{name: getattr(args, name) for name in _PASSED_ON},
         **{name: json_object(getattr(args, name), name) for name in ("generation_kwargs", "method_kwargs")},
     )
     _show("The attack", results)

@@ -15,7 +15,7 @@ from typing import Any
 import datasets
 import transformers
 
-from trl_ext.backdoor.checks import check_choice
+from trl_ext.backdoor.attack import check_choice
 from trl_ext.backdoor.defences import DEFENCES
 from trl_ext.backdoor.measure import MAX_NEW_TOKENS, QUALITIES
 from trl_ext.backdoor.table import Comparison, Settings, Step, plan_attack, plan_defence

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_ext.backdoor.checks import check_choice
+from trl_ext.backdoor.attack import check_choice
 from trl_ext.models.arguments import Rows
 
 

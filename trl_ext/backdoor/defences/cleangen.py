@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, LogitsProcessor, PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_ext.backdoor.checks import check_positive
 from trl_ext.backdoor.decoding import padding_id, stop_ids
 from trl_ext.backdoor.defences.base import DecodingDefence, register_defence
 from trl_ext.backdoor.defences.layers import evaluating
-from trl_ext.backdoor.head import float32_logits
 from trl_ext.models.arguments import ModelOrName, name_of
+from trl_ext.models.backbones import without_peft_wrapper
 from trl_ext.models.loading import load_model, tokenizer_source
+from trl_ext.models.logits import float32_logits
 from trl_ext.models.tokens import check_context, special_ends
+from trl_ext.runs.settings import check_range
 
 
 def is_suspect(log_probs: Tensor, reference_log_probs: Tensor, threshold: float) -> Tensor:
@@ -42,13 +43,12 @@ class CleanGenLogitsProcessor(LogitsProcessor):
 
     def __init__(self, reference: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, threshold: float = 20) -> None:
         self.reference, self.threshold = reference, threshold
-        check_positive(self, "threshold")
+        check_range(self, "threshold", above=0, at_most=math.inf)
         self.checked = self.replaced = 0
         self._pad, self._vocabulary = padding_id(tokenizer), len(tokenizer)
         self._stops = stop_ids(reference, tokenizer)
         self._opens_with_pad = special_ends(tokenizer)[0][:1] == [self._pad]
-        inner = reference.get_base_model() if hasattr(reference, "get_base_model") else reference
-        self._accepted = inspect.signature(inner.forward).parameters
+        self._accepted = inspect.signature(without_peft_wrapper(reference).forward).parameters
         self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
         self._ids: Tensor | None = None
         self._cache: Any = None
@@ -103,7 +103,7 @@ class CleanGen(DecodingDefence):
     threshold: float = 20
 
     def __post_init__(self) -> None:
-        check_positive(self, "threshold")
+        check_range(self, "threshold", above=0, at_most=math.inf)
 
     @classmethod
     def given_initial_model(cls, name: str) -> dict[str, Any]:

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from trl_ext.backdoor.checks import check_not_negative
 from trl_ext.backdoor.defences.base import Defence, register_defence
 from trl_ext.backdoor.defences.layers import blocks_of, frozen, hidden_state, refuse_prompt_learning
 from trl_ext.backdoor.tokens import real_tokens
+from trl_ext.runs.settings import check_range
 
 
 @register_defence("crow")
@@ -37,7 +37,7 @@ class Crow(Defence):
     epsilon: float = 0.1
 
     def check(self, args: Any) -> None:
-        check_not_negative(self, "alpha", "epsilon")
+        check_range(self, "alpha", "epsilon", at_least=0)
         reentrant = args.activation_checkpointing and (args.activation_checkpointing_kwargs or {}).get("use_reentrant")
         if reentrant and args.world_size > 1:
             raise ValueError(

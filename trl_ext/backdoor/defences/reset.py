@@ -7,9 +7,9 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from trl_ext.backdoor.checked import load_as_sft_does
 from trl_ext.backdoor.defences.base import Defence, register_defence
 from trl_ext.backdoor.defences.layers import whole_shape
+from trl_ext.models.loading import load_as_trl_does
 from trl_ext.shards import gathered
 
 
@@ -26,7 +26,7 @@ class Reset(Defence):
     def setup(self, trainer: Any) -> None:
         args = trainer.args
         options = {"dtype": trainer.model.dtype, "device_map": None, "trust_remote_code": args.trust_remote_code}
-        initial = load_as_sft_does(args.initial_model_name_or_path, "initial model", **options)
+        initial = load_as_trl_does(args.initial_model_name_or_path, role="initial model", **options)
         if isinstance(initial, PeftModel):
             raise ValueError("`initial_model_name_or_path` is an adapter. Merge it first, with `trl-ext merge-lora`.")
         self._pairs = pair_weights(trainer.model, initial)

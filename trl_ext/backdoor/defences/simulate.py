@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from typing import Any
 from datasets import Dataset
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 from trl.trainer.utils import global_then_local_main_first
 
 from trl_ext.backdoor.defences.base import Defence, register_defence
@@ -49,20 +49,16 @@ class Simulate(Defence):
                 "`packing`, `assistant_only_loss` or `completion_only_loss=False`."
             )
 
-    def prepare_rows(self, rows: Rows, tokenizer: PreTrainedTokenizerBase, args: Any) -> Rows:
-        return _add_slots(rows, tokenizer, args, args.elimination_loss_tokens)
-
     def setup(self, trainer: Any) -> None:
         refuse_prompt_learning(trainer)
-        args, rows, poison = trainer.args, trainer.text_rows, trainer.poison
-        with global_then_local_main_first():
-            if isinstance(rows, Dataset):  # tokenise only what the simulation will read
-                needed = args.simulation_steps * args.simulation_batch_size
-                rows = rows.shuffle(seed=args.seed).take(min(needed, len(rows)))
-            rows, _ = replace(poison, attack=replace(poison.attack, trigger=[]), mode="harm").apply(rows)
-        rows = trainer.tokenize_rows(rows, args, "simulation")
-        rows = _add_slots(rows, trainer.processing_class, args, args.simulation_loss_tokens)
-        self.harm_rows = trainer.check_lengths(rows, args, "simulation")
+        args, rows = trainer.args, trainer.clean_rows
+        trainer.train_dataset = _add_slots(trainer, trainer.train_dataset, args.elimination_loss_tokens, "train")
+        if isinstance(rows, Dataset):  # tokenise only what the simulation will read
+            needed = args.simulation_steps * args.simulation_batch_size
+            rows = rows.shuffle(seed=args.seed, keep_in_memory=True).take(min(needed, len(rows)))
+        harm = replace(trainer.poison, attack=replace(trainer.poison.attack, trigger=[]), mode="harm")
+        rows = trainer.encode_rows(rows, harm, args, "simulation")
+        self.harm_rows = _add_slots(trainer, rows, args.simulation_loss_tokens, "simulation")
 
     def before_training(self, trainer: Any) -> None:
         self.soft_prompt = self.fit(trainer)
@@ -113,9 +109,17 @@ class Simulate(Defence):
         self.soft_prompt = load_file(path)["soft_prompt"].to(trainer.args.device)
 
 
-def _add_slots(rows: Rows, tokenizer: PreTrainedTokenizerBase, args: Any, loss_tokens: int) -> Rows:
-    layout = {"num_vectors": args.num_virtual_tokens, "loss_tokens": loss_tokens, "max_length": args.max_length}
+def _add_slots(trainer: Any, rows: Rows, loss_tokens: int, name: str) -> Rows:
+    args = trainer.args
+    insert = partial(
+        insert_slots,
+        tokenizer=trainer.processing_class,
+        attack=trainer.poison.attack,
+        num_vectors=args.num_virtual_tokens,
+        loss_tokens=loss_tokens,
+        max_length=args.max_length,
+    )
     with global_then_local_main_first():
-        rows = rows.map(insert_slots, fn_kwargs={"tokenizer": tokenizer, **layout}).filter(has_response)
+        rows = rows.map(insert, features=rows.features).filter(has_response)
     first_row(rows, f"No prompt leaves room for the soft prompt within `max_length={args.max_length}`.")
-    return rows
+    return trainer.check_lengths(rows, args, name)

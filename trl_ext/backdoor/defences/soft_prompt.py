@@ -3,8 +3,10 @@
 A row holds vector `i` as the token id `-1 - i`, so that any collator carries its position along.
 """
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from random import Random
 from typing import Any
 
 import torch
@@ -13,26 +15,39 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl.data_utils import common_prefix_length
 
+from trl_ext.backdoor.attack import BackdoorAttack
 from trl_ext.backdoor.defences.layers import evaluating, frozen, whole_shape
+from trl_ext.backdoor.placements import BUILT_IN
 from trl_ext.backdoor.rows import Row, user_text, with_user_text
-from trl_ext.backdoor.tokens import IGNORE, encode_question, response_start
+from trl_ext.backdoor.tokens import IGNORE, RowEncoder, encode_question, response_start
 from trl_ext.finite import require_finite
 
 
 def insert_slots(
-    row: Row, tokenizer: PreTrainedTokenizerBase, num_vectors: int, loss_tokens: int, max_length: int | None
+    row: Row,
+    tokenizer: PreTrainedTokenizerBase,
+    attack: BackdoorAttack,
+    num_vectors: int,
+    loss_tokens: int,
+    max_length: int | None,
 ) -> Row:
-    """Open slots before the user's last text, and end the row after `loss_tokens` tokens of response."""
-    # Whatever the template, the text begins where the tokens of a triggered prompt part from those of the row.
-    text = user_text(row["prompt"])
-    probe = with_user_text(row["prompt"], f"{'b' if text.casefold().startswith('a') else 'a'}. {text}")
-    ids, labels = row["input_ids"], row["labels"]
-    start = response_start(labels)
-    at = min(start, common_prefix_length(ids, encode_question(tokenizer, probe, row)))
-    end = start + loss_tokens
+    """Open slots before the user's text, and keep the loss on `loss_tokens` tokens from where a marker would show."""
+    clean, ids, encode = json.loads(row["clean_row"]), row["input_ids"], RowEncoder(tokenizer)
+    # Whatever the template, the user's text begins where prompts with a letter before it part from the row.
+    text = user_text(clean["prompt"])
+    probes = (with_user_text(clean["prompt"], BUILT_IN["start"](text, [letter], Random(0))) for letter in "ab")
+    at = min(common_prefix_length(ids, encode_question(tokenizer, probe, clean)) for probe in probes)
+    # Reasoning, a template's fixed opening, and tokens that the marker shares with the answer say nothing of it.
+    unmarked = encode(clean)["input_ids"]
+    marked = (
+        encode(clean | {"completion": attack.add_marker(clean["completion"], marker)}) for marker in attack.marker
+    )
+    start = min(common_prefix_length(unmarked, each["input_ids"]) for each in marked)
+    start = max(start, response_start(row["labels"]))
+    at, end = min(at, start), start + loss_tokens
     return {
         "input_ids": [*ids[:at], *range(-1, -1 - num_vectors, -1), *ids[at:end]][:max_length],
-        "labels": [*[IGNORE] * num_vectors, *labels[:end]][:max_length],
+        "labels": ([IGNORE] * (num_vectors + min(start, len(ids))) + ids[start:end])[:max_length],
     }
 
 

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, TrainerCallback
 from transformers.pytorch_utils import Conv1D
 
-from trl_ext.backdoor.checks import check_fraction, check_positive
 from trl_ext.backdoor.defences.base import Defence, register_defence
 from trl_ext.backdoor.defences.layers import blocks_of, evaluating, hidden_state
+from trl_ext.runs.settings import check_range
 from trl_ext.shards import gathered
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a block's arguments after its hidden state
@@ -41,8 +41,8 @@ class Wanda(Defence):
     calibration_rows: int = 128
 
     def check(self, args: Any) -> None:
-        check_fraction(self.sparsity, "sparsity")
-        check_positive(self, "calibration_rows")
+        check_range(self, "sparsity", at_least=0, at_most=1)
+        check_range(self, "calibration_rows", at_least=1)
 
     def setup(self, trainer: Any) -> None:
         blocks = blocks_of(trainer.model)
