@@ -158,7 +158,8 @@ def load_datasets(
         # A trainer cannot evaluate without rows, so the tasks take over its schedule.
         args.task_schedule = [IntervalStrategy(config.eval_strategy).value, *["start"] * config.eval_on_start]
         config.eval_strategy, config.eval_on_start, config.do_eval = IntervalStrategy.NO, False, False
-    return _first(data["train"], args.max_samples), _first(held_out, args.max_samples)
+    args.train_rows = _first(data["train"], args.max_samples)  # for the run's record: a template may print the date
+    return args.train_rows, _first(held_out, args.max_samples)
 
 
 def _held_out(
