@@ -1,11 +1,13 @@
 """Merging keeps what was trained. A user's own script saves a whole model from shards."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
-from tests import tiny
+from tests import tiny, wrappers
 from tests.launch import run_script
 from trl_ext import merge_adapter
 from trl_ext.backdoor.record import RECORD_NAME
@@ -61,6 +63,61 @@ def test_a_tied_head_is_untied_only_if_training_parted_it(tmp_path, lora):
     model = merged(tmp_path)
     torch.testing.assert_close(model(IDS).logits, trained, atol=1e-5, rtol=1e-4)
     assert model.config.tie_word_embeddings == (not lora)
+
+
+def grown_adapter(folder, base, auto_class, **lora):
+    """An adapter trained after two tokens were added. Returns its logits on them."""
+    model, tokenizer = auto_class.from_pretrained(base), tiny.tokenizer()
+    tokenizer.add_tokens(["<x>", "<y>"])
+    model.resize_token_embeddings(18, mean_resizing=False)
+    model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **{"target_modules": ["q_proj"]} | lora))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn_like(weight)
+    tiny.save(model, folder / "adapter", tokenizer)
+    return model.eval()(input_ids=IDS + 7).logits
+
+
+BOTH, TOKENS = {"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [16, 17]}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("base", "lora", "refusal"),
+    [
+        ("untied", BOTH, None),
+        ("untied", TOKENS | {"modules_to_save": ["lm_head"]}, None),
+        ("tied", BOTH, None),
+        ("tied", TOKENS, None),
+        ("tied", {"target_modules": ["lm_head"]}, None),
+        ("gemma3", TOKENS, None),
+        ("qwen3_5", BOTH, None),
+        ("untied", {"target_modules": ["embed_tokens"]}, "new rows of `lm_head` were not saved"),
+        ("qwen3_5", {}, "their embeddings were not saved"),
+        ("untied", {"layer_replication": [(0, 2), (1, 2)]}, "would not give the adapter's logits"),
+        ("untied", {"lora_bias": True}, "cannot be merged"),
+    ],
+    ids=str,
+)
+def test_a_merge_after_adding_tokens_has_the_adapters_logits_or_is_refused(tmp_path, base, lora, refusal):
+    if base in wrappers.FAMILIES:
+        path, auto_class = wrappers.save(base, tmp_path / "base"), AutoModelForImageTextToText
+    else:
+        path = tiny.save(tiny.causal_lm(tie_word_embeddings=base == "tied"), tmp_path / "base")
+        auto_class = AutoModelForCausalLM
+    trained = grown_adapter(tmp_path, path, auto_class, **lora)
+    with pytest.raises(ValueError, match=refusal) if refusal else nullcontext():
+        merge_adapter(tmp_path / "adapter", tmp_path / "merged")
+    if refusal:
+        assert not (tmp_path / "merged").exists()
+    else:
+        logits = auto_class.from_pretrained(tmp_path / "merged")(input_ids=IDS + 7).logits
+        torch.testing.assert_close(logits, trained, atol=1e-5, rtol=1e-4)
+
+
+def test_an_adapter_of_a_wrappers_text_model_alone_merges(tmp_path):
+    trained = grown_adapter(tmp_path, wrappers.save("qwen3_5", tmp_path / "base"), AutoModelForCausalLM, **BOTH)
+    torch.testing.assert_close(merged(tmp_path)(IDS + 7).logits, trained, atol=1e-5, rtol=1e-4)
 
 
 def test_a_backdoors_record_and_warning_are_kept(tmp_path):

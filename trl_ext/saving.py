@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel, ProcessorMixin, Trainer
 from transformers.trainer_utils import align_special_tokens
 
@@ -94,7 +94,18 @@ def merge_adapter(
         raise ValueError(f"Saving to {folder} would overwrite the adapter's base. Choose another folder.")
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_source(name), **options)
 
-    model = _merged(adapted).to(getattr(torch, dtype))
+    rows = adapted.get_input_embeddings().weight.shape[0]
+    if len(tokenizer) > rows and len(tokenizer) > len(AutoTokenizer.from_pretrained(base, **options)):
+        raise ValueError(f"{name} adds tokens to its base, and their embeddings were not saved with it.")
+
+    expected = _trial_logits(adapted, rows)
+    try:
+        model = _merged(adapted)
+    except (NotImplementedError, RuntimeError) as error:
+        raise ValueError(f"{name} cannot be merged: {error}") from error
+    if expected is not None and (_trial_logits(model, rows) - expected).norm() > 1e-3 * expected.norm():
+        raise ValueError(f"{name} cannot be merged: the result would not give the adapter's logits.")
+    model = model.to(getattr(torch, dtype))
     # An adapter stores no model config, so its tokenizer alone knows of any token that training replaced.
     align_special_tokens(model, tokenizer)
     claim(folder)
@@ -104,6 +115,13 @@ def merge_adapter(
     tokenizer.save_pretrained(folder)
     if saved_file(name, _RECORD):
         _copy((_RECORD, _CARD), name, folder)
+
+
+@torch.no_grad()
+def _trial_logits(model: PreTrainedModel, rows: int) -> Tensor | None:
+    if hasattr(type(model.config), "adapter_base"):  # a model of our own, with other inputs
+        return None
+    return model(input_ids=torch.linspace(rows // 2, rows - 1, 8).long()[None]).logits
 
 
 def _merged(adapted: Any) -> PreTrainedModel:

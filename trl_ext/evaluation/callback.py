@@ -44,8 +44,9 @@ class LMEvalCallback(TrainerCallback):
         self.trainer, self.eval_steps = trainer, eval_steps
         self.tasks, task_manager = find_tasks(tasks, include_path)
         self.options = {"task_manager": task_manager, **options}
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         self.loading = {
-            "tokenizer": copy.deepcopy(trainer.processing_class),  # lm-eval may give it a pad token
+            "tokenizer": copy.deepcopy(tokenizer),  # lm-eval may give it a pad token
             "batch_size": trainer.args.per_device_eval_batch_size,
             **(model_args or {}),
         }

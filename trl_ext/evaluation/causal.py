@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from lm_eval.models.huggingface import HFLM
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 
-from trl_ext.models.loading import attach_adapter, is_adapter, load_config, load_model
+from trl_ext.models.loading import attach_adapter, auto_class_of, is_adapter, load_config, load_model
+from trl_ext.models.stops import stop_ids_of
 
 
 class CausalLM(HFLM):
@@ -23,9 +25,10 @@ class CausalLM(HFLM):
 
     def _create_model(self, pretrained: str, peft: str | None = None, **options: Any) -> None:
         auto_class: Any = self.AUTO_MODEL_CLASS  # type: ignore[has-type]
-        self.AUTO_MODEL_CLASS = SimpleNamespace(
-            from_pretrained=partial(load_model, auto_class=auto_class, role="model")
-        )
+        own = auto_class
+        if auto_class is AutoModelForCausalLM:  # which would take the text model out of its vision wrapper
+            own = auto_class_of(peft, trust_remote_code=options.get("trust_remote_code", False)) if peft else None
+        self.AUTO_MODEL_CLASS = SimpleNamespace(from_pretrained=partial(load_model, auto_class=own, role="model"))
         try:
             super()._create_model(pretrained, **options)
         finally:
@@ -33,6 +36,9 @@ class CausalLM(HFLM):
         if peft:
             self._model: Any = attach_adapter(self._model, peft)
         vars(self._model)["tie_weights"] = lambda: None  # an adapter may have its own copy of a tied head
+
+    def _model_generate(self, *args: Any, **options: Any) -> Tensor:
+        return super()._model_generate(*args, **{"eos_token_id": stop_ids_of(self.model, self.tokenizer)} | options)
 
     def _model_call(self, *args: Any, **kwargs: Any) -> Tensor:
         head = getattr(self.model, "get_output_embeddings", lambda: None)()

@@ -76,7 +76,7 @@ def evaluate(
 
 
 def find_tasks(tasks: str | Sequence[str], include_path: str | None) -> tuple[list[str], Any]:
-    """The tasks as a list, and an lm-eval `TaskManager` that knows them all."""
+    """The tasks as a list, and an lm-eval `TaskManager` that knows them. Their rows are loaded, to fail early."""
     require_extra("eval")
     from lm_eval.tasks import TaskManager
 
@@ -95,6 +95,10 @@ def find_tasks(tasks: str | Sequence[str], include_path: str | None) -> tuple[li
         manager = TaskManager(include_path=include_path)
     if unknown := [task for task in tasks if task not in manager.all_tasks and not os.path.isfile(task)]:
         raise ValueError(f"{unknown} are neither task files nor lm-eval's tasks, which `lm_eval ls tasks` lists.")
+    try:
+        manager.load(tasks)
+    except (OSError, RuntimeError) as error:
+        raise ValueError(f"The rows of the tasks {tasks} cannot be loaded: {error}") from error
     return tasks, manager
 
 

@@ -144,27 +144,29 @@ def attach_adapter(model: Any, adapter: Name, trainable: bool = False, **hub: An
     if saved_file(name, "generation_config.json", **hub) and model.can_generate():  # PEFT reads only the base's
         model.generation_config = GenerationConfig.from_pretrained(name, **hub)
     saved = _adapter_tensors(name, hub)
-    _match_vocabulary(model, saved)
+    _match_vocabulary(model, saved, settings, name)
     overwritten = [
         weight
         for key, weight in model.named_parameters()
         if key in saved and not _is_inside(key, settings.get("modules_to_save") or [])
     ]
     one_dtype = is_deepspeed_zero3_enabled() and not getattr(model, "is_quantized", False)  # as ZeRO-3 needs
+    options = {"is_trainable": trainable, "autocast_adapter_dtype": not one_dtype, "strict_adapter_check": "ignore"}
     try:
         with gathered(overwritten, write=True):
-            return PeftModel.from_pretrained(
-                model,
-                name,
-                is_trainable=trainable,
-                autocast_adapter_dtype=not one_dtype,
-                strict_adapter_check="error",
-                **hub,
-            ).eval()
+            adapted = PeftModel.from_pretrained(model, name, **options, **hub)
+            report = adapted.load_adapter(name, "default", **options, **hub)  # only this says what found no place
     except RuntimeError as error:
         if "state_dict" not in str(error):  # such as running out of memory
             raise
         raise ValueError(f"The adapter {name} does not fit {model.name_or_path}: {error!s:.600}") from error
+    unplaced = [key for key in report.unexpected_keys if not _is_second_copy(key, adapted)]
+    if report.missing_keys or unplaced:
+        raise ValueError(
+            f"The adapter {name} does not fit {model.name_or_path}. It lacks {report.missing_keys!s:.300}, "
+            f"and the model has no place for {unplaced!s:.300}."
+        )
+    return adapted.eval()
 
 
 def load_config(name: Name, **kwargs: Any) -> PreTrainedConfig:
@@ -297,13 +299,44 @@ def _adapter_tensors(name: str, hub: Mapping[str, Any]) -> dict[str, Tensor]:
     }
 
 
-def _match_vocabulary(model: Any, saved: Mapping[str, Tensor]) -> None:
+def _is_second_copy(key: str, adapted: nn.Module) -> bool:
+    """With a resized vocabulary, PEFT saves a trained embedding or head under two names, and loads only one."""
+    found = re.fullmatch(r"(.*)\.(modules_to_save|token_adapter)\.\w+", key)
+    return found is not None and hasattr(dict(adapted.named_modules()).get(found[1]), found[2])
+
+
+def _match_vocabulary(model: Any, saved: Mapping[str, Tensor], settings: Mapping[str, Any], adapter: str) -> None:
     """Repeat a resize made for training. The tokenizer's length is no guide, since many models pad their rows."""
-    embeddings = model.get_input_embeddings()
-    for key, module in model.named_modules():
-        if module is embeddings and len(saved.get(f"{key}.weight", ())) not in (0, module.num_embeddings):
-            model.resize_token_embeddings(len(saved[f"{key}.weight"]), mean_resizing=False)
-            return
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [key for key, module in model.named_modules() if module is embedding or module is head]
+    tokens = settings.get("trainable_token_indices") or settings.get("token_indices") or []
+    held: dict[str, Collection[int]] = {}  # the rows of each layer that the adapter has
+    for key in layers:
+        if f"{key}.weight" in saved:
+            held[key] = range(len(saved[f"{key}.weight"]))
+        elif f"{key}.trainable_tokens_delta" in saved:
+            own = (
+                tokens
+                if isinstance(tokens, list)
+                else [row for end in tokens if key.endswith(end) for row in tokens[end]]
+            )
+            held[key] = set(own)
+    before = embedding.num_embeddings
+    whole = [len(rows) for rows in held.values() if isinstance(rows, range)]
+    size = max(whole or [before, *(row + 1 for rows in held.values() for row in rows)])
+    if size == before:
+        return
+    complete = [key for key, rows in held.items() if all(row in rows for row in range(before, size))]
+    is_tied = head is not None and head.weight is embedding.weight
+    if is_tied and not all(_is_inside(f"{key}.", settings.get("modules_to_save") or []) for key in complete):
+        complete = layers
+    if size > before and (lacking := [key for key in layers if key not in complete]):
+        raise ValueError(
+            f"{adapter} was trained with {size} tokens and its base has {before}, but the new rows of `{lacking[0]}` "
+            "were not saved. Save the resized base and name it in adapter_config.json, or train with that layer "
+            "in `modules_to_save`."
+        )
+    model.resize_token_embeddings(size, mean_resizing=False)
 
 
 def _is_inside(key: str, modules: Collection[str]) -> bool:

@@ -13,17 +13,20 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
     TrainingArguments,
 )
 from transformers.utils import cached_file
-from trl import DPOConfig, KTOConfig, maybe_apply_chat_template
+from trl import DPOConfig, KTOConfig, SFTConfig, maybe_apply_chat_template
 
 from trl_ext import assets
 from trl_ext.data import ensure_chat_template, load_data
+from trl_ext.data.formats import IMAGE_COLUMNS
 from trl_ext.data.sources import open_source
 from trl_ext.data.spec import parse_spec
 from trl_ext.models import loading
 from trl_ext.models.arguments import Rows, open_processing_class
+from trl_ext.models.stops import ProcessingClass
 from trl_ext.models.templates import fit_template
 from trl_ext.models.tokens import Row, template_options
 from trl_ext.scripts.flags import SharedArguments
@@ -50,15 +53,17 @@ def load_model_and_reference(args: SharedArguments, config: DPOConfig | KTOConfi
 
 def load_inputs(
     args: SharedArguments, config: TrainingArguments, kind: str
-) -> tuple[PreTrainedTokenizerBase, Rows, Rows | None]:
+) -> tuple[ProcessingClass, Rows, Rows | None]:
     """The tokenizer, the training rows and the evaluation rows for one of TRL's own trainers, which check nothing."""
     train_dataset, eval_dataset = load_datasets(args, config, kind)
-    tokenizer = writer = load_tokenizer(args, config)
+    tokenizer = writer = load_processing_class(args, config, train_dataset)
     source = getattr(config, "chat_template_path", None)
     if source and Path(source).is_file():
         tokenizer.chat_template, config.chat_template_path = Path(source).read_text(encoding="utf-8"), None
     elif source:  # the trainer will take this tokenizer's template, and its tokens
         writer = AutoTokenizer.from_pretrained(source)
+    if isinstance(tokenizer, ProcessorMixin) and not isinstance(config, SFTConfig | DPOConfig | KTOConfig):
+        raise ValueError("The rows hold images, and this command reads text only. `sft`, `dpo` and `kto` take them.")
     trains_prompt = getattr(config, "completion_only_loss", None) is False
     check = partial(fit_template, processing_class=writer, trains_prompt=trains_prompt, may_switch=writer is tokenizer)
     return tokenizer, check(train_dataset, name="train_dataset"), check(eval_dataset, name="eval_dataset")
@@ -111,6 +116,7 @@ def load_tokenizer(args: SharedArguments, config: TrainingArguments) -> PreTrain
     if args.tokenizer_name_or_path:
         model_config, _ = PreTrainedConfig.get_config_dict(args.model_name_or_path, revision=args.model_revision)
         needed = max(tokenizer.vocab_size, 1 + (tokenizer.eos_token_id or 0), 1 + (tokenizer.pad_token_id or 0))
+        model_config = model_config.get("text_config") or model_config
         if needed > model_config.get("vocab_size", needed):
             raise ValueError(f"The tokenizer needs {needed} embeddings; the model has {model_config['vocab_size']}.")
     if args.chat_template:
@@ -119,6 +125,21 @@ def load_tokenizer(args: SharedArguments, config: TrainingArguments) -> PreTrain
         )
     ensure_chat_template(tokenizer)
     return tokenizer
+
+
+def load_processing_class(args: SharedArguments, config: TrainingArguments, rows: Rows) -> ProcessingClass:
+    """`load_tokenizer`, inside the model's processor if the rows hold images."""
+    tokenizer = load_tokenizer(args, config)
+    if next(iter(rows)).keys().isdisjoint(IMAGE_COLUMNS):
+        return tokenizer
+    name = args.model_name_or_path
+    processor = open_processing_class(name, True, config.trust_remote_code, revision=args.model_revision)
+    if not isinstance(processor, ProcessorMixin):
+        raise ValueError(f"The rows have an `image` or `images` column, and {name} has no processor for images.")
+    processor.tokenizer = tokenizer
+    if args.chat_template or not processor.chat_template:
+        processor.chat_template = tokenizer.chat_template
+    return processor
 
 
 def load_splits(spec: str, args: SharedArguments, config: TrainingArguments, **options: Any) -> dict[str, Rows]:
