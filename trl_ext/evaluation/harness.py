@@ -96,7 +96,8 @@ def find_tasks(tasks: str | Sequence[str], include_path: str | None) -> tuple[li
     if unknown := [task for task in tasks if task not in manager.all_tasks and not os.path.isfile(task)]:
         raise ValueError(f"{unknown} are neither task files nor lm-eval's tasks, which `lm_eval ls tasks` lists.")
     try:
-        manager.load(tasks)
+        with _undisturbed(None):
+            manager.load(tasks)
     except (OSError, RuntimeError) as error:
         raise ValueError(f"The rows of the tasks {tasks} cannot be loaded: {error}") from error
     return tasks, manager
@@ -176,7 +177,7 @@ def _wrap(model: Model, loading: dict[str, Any]) -> Any:
 
 
 @contextmanager
-def _undisturbed(model: Model) -> Iterator[None]:
+def _undisturbed(model: Model | None) -> Iterator[None]:
     """lm-eval reseeds every generator, sets evaluation mode and ties the head again. Each would alter training."""
     modes = {module: module.training for module in model.modules()} if isinstance(model, torch.nn.Module) else {}
     python_state, numpy_state = random.getstate(), np.random.get_state()
