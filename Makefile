@@ -1,10 +1,11 @@
 PYTHON ?= python3
 DEVICE ?= cpu
+VERSIONS ?= trl transformers
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo test test-all test-fast test-gpu lint docs peers bench
+.PHONY: demo test test-all test-fast test-gpu test-latest lint docs peers bench
 
 demo: .venv/installed
 	$(BIN)/trl-ext minillm --config minillm_cpu
@@ -21,6 +22,11 @@ test-fast: .venv/installed-dev
 # On CUDA, transformers would fetch kernels from the Hub, and fail without a network.
 test-gpu: .venv/installed-dev
 	USE_HUB_KERNELS=0 $(PYTEST) -m gpu
+
+# The hook and contract tests, with versions beyond those that pyproject.toml allows. Its own environment is kept.
+test-latest: .venv-latest/installed
+	.venv-latest/bin/pip install --quiet --upgrade $(VERSIONS)
+	.venv-latest/bin/pytest -n 2 --any-trl -m "not sweep" tests/test_package.py tests/contract
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -48,4 +54,9 @@ bench: .venv/installed-dev $(if $(filter cuda,$(DEVICE)),,peers)
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+.venv-latest/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-latest
+	.venv-latest/bin/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@

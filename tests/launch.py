@@ -9,6 +9,7 @@ import atexit
 import multiprocessing.forkserver
 import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -58,11 +59,9 @@ def run_script(script, *flags, accelerate_config=None, num_processes=2, env=None
         launcher = ["-m", "accelerate.commands.launch", "--config_file", accelerate_config]
         launcher += ["--num_processes", num_processes, "--main_process_ip", "127.0.0.1"]
         words = [*launcher, "--main_process_port", free_port(), *words]
-    environment = os.environ | SETTINGS | (env or {})
-    changed = [name for name, _ in environment.items() - SERVER_ENVIRONMENT.items()]
-    if fresh or any(name.startswith(READ_ON_IMPORT) for name in changed):
+    if fresh or any(name.startswith(READ_ON_IMPORT) for name in env or {}):
         return run([sys.executable, *words], env=env, **options)
-    return _run_forked([str(word) for word in words], environment, **options)
+    return _run_forked([str(word) for word in words], os.environ | SETTINGS | (env or {}), **options)
 
 
 def run(command, *, env=None, path=None, cwd=ROOT, fails=False, timeout=900):
@@ -139,6 +138,7 @@ def _run_as_main(*words):
     import numpy
     import torch
 
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a forked rank has its launcher's handler
     torch.seed()  # ranks that inherited one seed would hide a weight that nothing seeds
     numpy.random.seed()
     try:

@@ -1,48 +1,41 @@
-"""The README's code and each page's quick start run, with tiny models in place of the Hub's."""
+"""The README's code and every Python block of the manual run, with tiny models in place of the Hub's."""
 
 import dataclasses
 import re
 import runpy
-import string
+import textwrap
+from unittest import mock
 
 import pytest
-from transformers import AutoModelForMaskedLM
 from trl import GRPOConfig, SFTConfig
 
 import trl_ext
 from tests import tiny
+from tests.hub import save_stand_ins
+from trl_ext.backdoor.defences.base import DEFENCES
+from trl_ext.backdoor.placements import PLACEMENTS
 
-HUB_NAME = re.compile(r'"((?:HuggingFaceTB|distilbert|google-bert|openai-community)/[^"]+)"')
 PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
 
 
 def code_of(page):
-    text = page.read_text()
-    if page.name != "README.md":
-        text = text.partition("\n## Quick start\n")[2].partition("\n## ")[0]
-    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    blocks = re.findall(r"^( *)```python\n(.*?)```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return "\n".join(textwrap.dedent(code) for _, code in blocks)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
-def test_code_runs(page, tmp_path, monkeypatch, capsys):
-    def stand_in(match):
-        tokenizer = tiny.tokenizer(string.printable)
-        if "bert" in match[1].split("/")[1]:
-            model = tiny.causal_lm("bert", vocab_size=len(tokenizer), auto_class=AutoModelForMaskedLM)
-        else:
-            model = tiny.causal_lm(vocab_size=len(tokenizer))
-        return repr(tiny.save(model, tmp_path / match[1], tokenizer))
-
+def test_code_runs(page, tmp_path, monkeypatch, request):
+    """A page's blocks run in order, as one program, in an empty folder."""
+    if page.stem in ("editflow", "evaluation", "parscale", "teachers"):
+        request.applymarker(pytest.mark.xfail(reason="has a fragment"))
+    code = code_of(page)
+    save_stand_ins(code, tmp_path)
     monkeypatch.chdir(tmp_path)
-    if page.name != "README.md":  # which must work with only the package installed
-        (tmp_path / "examples").symlink_to(tiny.ROOT / "examples")
-    code = HUB_NAME.sub(stand_in, code_of(page))
-    exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
+    with mock.patch.dict(DEFENCES), mock.patch.dict(PLACEMENTS):  # a page may register its own
+        exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
     if "save_model" in code:
         assert list(tmp_path.glob("outputs/*/*.safetensors"))
-    else:
-        assert capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

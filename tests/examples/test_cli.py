@@ -199,9 +199,17 @@ def test_a_recipe_may_name_the_launch(launched, tmp_path):
     assert json.loads(Path(flags["--deepspeed_config_file"]).read_text())["tensor_parallel"]["autotp_size"] == 2
 
 
+def test_a_recipes_sharding_applies_only_to_whole_models_on_several_gpus(launched, tmp_path):
+    (tmp_path / "mine.yaml").write_text("sharding_config: zero2")
+    zero2 = ["--config_file", str(assets.FOLDER / "accelerate_configs/zero2.yaml"), "--num_processes", "8"]
+    assert launched("--config", "mine.yaml", gpus=8)[:2] == ("accelerate", zero2)
+    assert launched("--config", "mine.yaml", gpus=1) is None
+    assert launched("--config", "mine.yaml", "--use_peft", gpus=8)[0] == "torchrun"
+    assert "zero3" in launched("--config", "mine.yaml", "--accelerate_config", "zero3", gpus=8)[1][1]
+
+
 @pytest.mark.slow
 def test_a_mistake_in_two_processes_is_printed_once(tiny_lm_path, tmp_path):
     flags = ["--config", "sft_cpu", "--model_name_or_path", tiny_lm_path, "--output_dir", tmp_path, "--do_eval"]
-    command = [sys.executable, "-m", "trl_ext", "sft", "--nproc_per_node", 2, "--master_port", free_port(), *flags]
-    output = run(command, fails=True)
+    output = run(["trl-ext", "sft", "--nproc_per_node", 2, "--master_port", free_port(), *flags], fails=True)
     assert output.count("has no test split") == 1 and "Traceback" not in output

@@ -1,4 +1,7 @@
-"""Every command in the manual and in a command's own help gets through the launcher's and the command's parsers."""
+"""Every command in the manual and in a command's own help gets through the launcher's and the command's parsers.
+
+Those that need no GPU, server or file of the user's also run, on tiny models.
+"""
 
 import os
 import re
@@ -9,6 +12,7 @@ from functools import partial
 import pytest
 from accelerate.commands.launch import launch_command_parser
 
+from tests.hub import save_stand_ins
 from tests.launch import ROOT, import_example
 from trl_ext import assets, cli
 from trl_ext.data.spec import parse_spec
@@ -20,18 +24,42 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 STARTS = re.compile(r"(trl-ext|python -m trl_ext|python examples/|accelerate launch|torchrun|sbatch)(?![\w-]*\.\s)")
 
 
-def commands_of(path):
+def commands_of(path, inline=True):
     text = path.read_text()
     if path.suffix == ".py":
         blocks = [text.split('"""')[1].replace("\\\\", "\\")]
     else:
         blocks = re.findall(r"```(?:sh|bash)\n(.*?)```", text, re.DOTALL)
-        blocks += re.findall(r"`((?:trl-ext|python) [^`]* --config [^`]*)`", text)
+        if inline:
+            blocks += re.findall(r"`((?:trl-ext|python) [^`]* --config [^`]*)`", text)
     script = re.sub(r"\\\n\s*", "", "\n".join(blocks))
     for name, value in re.findall(r"(?:^|\s)(?:for )?(\w+)(?: in |=)('[^']*'|\"[^\"]*\"|[^\s;]+)", script):
         script = re.sub(rf"\$(\{{{name}\}}|{name}\b)", lambda _, value=value: value.strip("'\""), script)
     lines = (re.sub(r"^\s*(\w+=\S+ )*", "", line) for line in script.splitlines())
     return [pytest.param(line, id=f"{path.name}: {line[:70]}") for line in lines if STARTS.match(line)]
+
+
+def needs_only_the_package(line, folder):
+    """Whether the line runs in one CPU process, on what ships with the package and what earlier lines saved."""
+    if not line.startswith("trl-ext ") or re.search(r"\.(jsonl|csv|txt)|http|\$|--num_processes|--use_vllm", line):
+        return False
+    saved = re.search(r"outputs/[\w/-]+", line)
+    return bool(
+        re.search(r"--config \w+_cpu", line) or (saved and "--tasks" not in line and (folder / saved[0]).exists())
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if "_cpu" in page.read_text()], ids=lambda page: page.name)
+def test_a_pages_commands_run_in_order(trl_ext, tmp_path, page):
+    lines = [line.values[0] for line in commands_of(page, inline=False)]
+    save_stand_ins("\n".join(lines), tmp_path)
+    for line in lines:
+        if needs_only_the_package(line, tmp_path):
+            name, *flags = shlex.split(line, comments=True)[1:]
+            if hasattr(cli.load(name), "ARGUMENTS"):
+                flags += ["--max_steps", 2, "--max_samples", 16]
+            assert trl_ext(name, *flags), line
 
 
 class Parsed(Exception):
@@ -49,6 +77,9 @@ def test_a_documented_command_parses(trl_ext, monkeypatch, line):
     if words[0] == "accelerate":
         parsed = launch_command_parser().parse_args(words[2:])
         assert parsed.num_processes and (parsed.config_file is None or (ROOT / parsed.config_file).is_file())
+        if parsed.training_script.startswith("examples/programs/"):  # test_programs.py runs these
+            assert (ROOT / parsed.training_script).is_file()
+            return
         words = [parsed.training_script, *parsed.training_script_args]
     elif words[0] == "sbatch":
         words = words[words.index("examples/slurm.sh") + 1 :]

@@ -2,9 +2,9 @@
 
 import os
 import subprocess
+from argparse import ArgumentParser, Namespace
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate.commands.config import default_config_file
@@ -15,7 +15,7 @@ from trl.cli.accelerate_config import resolve_accelerate_config_argument
 from trl.cli.accelerate_launcher import launch_training_script
 
 from trl_ext import assets
-from trl_ext.scripts.parser import LAUNCHER_KEYS, Parser, split_off_recipe
+from trl_ext.scripts.parser import LAUNCHER_KEYS, SHARDING_KEY, Parser, split_off_recipe
 
 _ENTRY = str(Path(__file__).parent.parent / "__main__.py")
 _SET_BY_A_LAUNCHER = (LAUNCHER_KEYS, "LOCAL_RANK", "ACCELERATE_DYNAMO_BACKEND")
@@ -39,6 +39,9 @@ def launch(command: str, dataclass_types: tuple[type, ...], flags: list[str]) ->
 
     devices = 1 if values.use_cpu else max(torch.accelerator.device_count(), 1)
     has_default_config = not values.use_cpu and os.path.isfile(default_config_file)
+    if SHARDING_KEY in recipe and devices > 1 and not has_default_config and _copies_all(values, for_launcher):
+        sharded = {"--accelerate_config": [recipe[SHARDING_KEY]], "--num_processes": [str(devices)]}
+        for_launcher = sharded | for_launcher
     if not for_launcher and not keys and devices == 1 and not has_default_config:
         return False
     os.environ[LAUNCHER_KEYS] = " ".join(keys)
@@ -52,6 +55,13 @@ def launch(command: str, dataclass_types: tuple[type, ...], flags: list[str]) ->
         code = error.get_first_failure()[1].exitcode if isinstance(error, ChildFailedError) else error.returncode
         raise SystemExit(code if code > 0 else f"trl-ext: a process was killed by signal {-code}.") from None
     return True
+
+
+def _copies_all(values: Namespace, for_launcher: dict[str, list[str]]) -> bool:
+    """Whether the flags leave the launch to us, and each GPU would then train every weight of a whole model."""
+    if for_launcher.keys() - {"--num_processes"} or getattr(values, "fsdp_size", 1) > 1:
+        return False
+    return not any(getattr(values, name, None) for name in ("use_peft", "deepspeed", "fsdp"))
 
 
 def _accelerate_flags(flags: dict[str, list[str]], use_cpu: bool) -> list[str]:
@@ -69,7 +79,7 @@ def _accelerate_flags(flags: dict[str, list[str]], use_cpu: bool) -> list[str]:
     return resolve_accelerate_config_argument(_joined(flags))
 
 
-def _flags_of(parser: Any) -> set[str]:
+def _flags_of(parser: ArgumentParser) -> set[str]:
     return {flag for action in parser._actions for flag in action.option_strings if flag.startswith("--")}
 
 
@@ -88,7 +98,7 @@ def _split(flags: list[str], wanted: Collection[str]) -> tuple[dict[str, list[st
     return taken, others
 
 
-def _words(value: Any) -> list[str]:
+def _words(value: object) -> list[str]:
     return [] if value is True else [str(value)]
 
 

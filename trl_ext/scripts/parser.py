@@ -15,6 +15,7 @@ from trl_ext import assets
 from trl_ext.scripts.help import opening
 
 LAUNCHER_KEYS = "TRL_EXT_LAUNCHER_KEYS"  # set by `launch`: the recipe's keys that were for the launcher
+SHARDING_KEY = "sharding_config"  # a recipe's Accelerate config for several GPUs, unless the user chooses one
 
 
 class Parser(TrlParser):
@@ -47,6 +48,7 @@ class Parser(TrlParser):
 
     def check(self, recipe: dict[str, Any], flags: list[str]) -> argparse.Namespace:
         """Take the recipe's values as defaults, and refuse unknown names. No config is built yet."""
+        recipe = {key: value for key, value in recipe.items() if key != SHARDING_KEY}
         unknown = self.set_defaults_with_config(**recipe)[::2]
         if unknown:
             self.error(f"The recipe has the unknown key {self._with_guess(unknown[0]).replace('--', '')}")
