@@ -12,12 +12,13 @@ from benchmarks.harness import Bench
 from tests.editflow.reference import dense_loss
 from trl_ext import EditFlowModel, EditFlowModelConfig
 from trl_ext.editflow.loss import edit_flow_loss
-from trl_ext.editflow.model import NEW_MODULES
+from trl_ext.editflow.network import NEW_MODULES
 from trl_ext.editflow.paths import BLANK, PendingEdits, allowed_edits, sample_path
 from trl_ext.editflow.sources import EditFlowCollator
 
 PAD, MASK = 0, 1
 TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+SMALL = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
 LLADA_8B = {"d_model": 4096, "mlp_hidden_size": 12288, "n_layers": 32, "n_heads": 32, "embedding_size": 126464}
 
 
@@ -124,6 +125,23 @@ def sampling(bench: Bench) -> None:
     bench.compare("EditFlow sampling, 16 short prompts", together, peers, {alone: 2, plain: 1})
 
 
+def cached_prompt(bench: Bench) -> None:
+    """Two prompts of 512 tokens, and 32 masks that are filled in 32 passes."""
+    tiny = bench.size == "tiny"
+    length, steps = (8, 2) if tiny else (512, 32)
+    model = build(bench, "llada", steps, vocab_size=8192, **(TINY if tiny else SMALL)).eval()
+    fill_masks(model)
+    prompts = torch.randint(2, model.config.num_tokens, (2, length), device=bench.device)
+
+    def sample(cache_prompt: bool) -> None:
+        torch.manual_seed(0)
+        model.config.cache_prompt = cache_prompt
+        model.generate(prompts, steps=steps, max_new_tokens=steps, reuse_rates=False)
+
+    peer = "without cache_prompt"
+    bench.compare("EditFlow sampling, long prompts", lambda: sample(True), {peer: lambda: sample(False)}, {peer: 5})
+
+
 def memory(bench: Bench) -> None:
     """A step's peak above the weights, beside the size of their gradients. Depth adds the same to each vocabulary."""
     tiny = bench.size == "tiny"
@@ -170,4 +188,4 @@ def llada(bench: Bench) -> None:
         bench.record(f"EditFlow at LLaDA-8B's shape, {name}", seconds=seconds, peak_mib_with_weights=peak)
 
 
-CASES = [step, localised, sampling, memory, llada]
+CASES = [step, localised, sampling, cached_prompt, memory, llada]

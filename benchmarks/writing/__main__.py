@@ -1,6 +1,7 @@
 """Compare Edit Flows' variants with mask diffusion: `python -m benchmarks.writing brackets sorting`.
 
-Each run is saved as it ends, and the same command goes on where it stopped.
+Each run is saved as it ends, and the same command goes on where it stopped. Delete a run's JSON file to score its
+weights again.
 """
 
 import argparse
@@ -20,13 +21,14 @@ def compare(task: str, args: argparse.Namespace) -> list[dict]:
 
     def records(method: str, rate: float, seed: int) -> list[dict]:
         path = args.output / f"{task}-{method}-{args.steps}-{args.samples}-{rate:g}-{seed}.json"
-        found = kept(path, lambda: run(TASKS[task], method, rate, seed, args.steps, args.samples))
+        weights = path.with_suffix(".safetensors")
+        found = kept(path, lambda: run(TASKS[task], method, rate, seed, args.steps, args.samples, weights))
         return [record | {"rate": rate} for record in found]
 
     def merit(method: str, rate: float) -> float:
         return mean(record["right"] for record in records(method, rate, 0)[: len(PASSES)])  # its first sampler's
 
-    best = {method: max((merit(method, rate), rate) for rate in args.rates)[1] for method in METHODS}
+    best = {method: max((merit(method, rate), rate) for rate in args.rates)[1] for method in args.methods}
     return [record for seed in range(args.seeds) for choice in best.items() for record in records(*choice, seed)]
 
 
@@ -37,12 +39,12 @@ def table(records: list[dict]) -> str:
     def percent(shares: list[float]) -> str:
         return f"{100 * mean(shares):.0f}" + (f" ± {100 * stdev(shares):.0f}" if len(shares) > 1 else "")
 
-    header = ["", *(f"Right at {passes}, %" for passes in PASSES), "Length", "When right", "Seconds", "Rate"]
+    header = ["", *(f"Right at {passes}, %" for passes in PASSES), "Length", "When right", "Rate"]
     lines = [header, ["---"] * len(header)]
     for sampler in dict.fromkeys(record["sampler"] for record in records):
-        middle = [mean(values(sampler, PASSES[1], name)) for name in ("length", "right_length", "seconds", "rate")]
+        middle = [mean(values(sampler, PASSES[1], name)) for name in ("length", "right_length", "rate")]
         shares = [percent(values(sampler, passes, "right")) for passes in PASSES]
-        lines.append([sampler, *shares, *map(format, middle, [".1f", ".1f", ".0f", "g"])])
+        lines.append([sampler, *shares, *map(format, middle, [".1f", ".1f", "g"])])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -50,6 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="+", choices=TASKS)
     parser.add_argument("--output", type=Path, default=Path("outputs/writing"))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["masks", "plain", "cached"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rates", type=float, nargs="+", default=[1.5e-3, 3e-3], help="The learning rates to try.")
     parser.add_argument("--steps", type=int, default=2000, help="Training steps for each run.")

@@ -44,3 +44,17 @@ def unmask(model: Any, prompts: Tensor, length: int, steps: int) -> list[list[in
         logits[:, [mask, pad]] = -torch.inf
         tail[due] = torch.multinomial(logits.softmax(-1), 1).squeeze(1)
     return [row[: [*row, end].index(end)] for row in tail.tolist()]
+
+
+@torch.no_grad()
+def unmask_surest(model: Any, prompts: Tensor, length: int, steps: int) -> list[list[int]]:
+    """LLaDA's order: each step fills an even share of the masks, those whose likeliest token is surest."""
+    mask, pad, end = model.config.mask_token_id, model.config.pad_token_id, model.config.eos_token_id
+    tail = torch.full((len(prompts), length), mask)
+    for share in torch.arange(length).tensor_split(min(steps, length)):
+        logits = read(model, prompts, tail)
+        logits[..., [mask, pad]] = -torch.inf
+        confidence, tokens = logits.softmax(-1).max(-1)
+        surest = confidence.masked_fill(tail != mask, -1).topk(len(share)).indices
+        tail.scatter_(1, surest, tokens.gather(1, surest))
+    return [row[: [*row, end].index(end)] for row in tail.tolist()]

@@ -2,19 +2,20 @@
 
 import random
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
+from safetensors.torch import load_model, save_model
 from torch import Tensor
 from transformers import AutoModelForCausalLM, TrainingArguments, set_seed
 
 from benchmarks.shapes import quiet
-from benchmarks.writing.masks import MaskTrainer, unmask
+from benchmarks.writing.masks import MaskTrainer, unmask, unmask_surest
 from benchmarks.writing.tasks import Task
 from trl_ext import EditFlowConfig, EditFlowTrainer
 from trl_ext.editflow.backbone import make_bidirectional
@@ -53,17 +54,17 @@ def mask_diffusion(setup: Setup) -> tuple[Any, dict[str, Sampler]]:
     args = TrainingArguments(**setup.settings, remove_unused_columns=False)
     trainer = MaskTrainer(model, args, data_collator=collate, train_dataset=setup.rows)
 
-    def write(prompts: Tensor, steps: int) -> list[str]:
-        return [tokenizer.decode(ids) for ids in unmask(model, prompts, length, steps)]
+    def sampler(fill: Callable[..., list[list[int]]]) -> Sampler:
+        return lambda prompts, steps: [tokenizer.decode(ids) for ids in fill(model, prompts, length, steps)]
 
-    return trainer, {"Mask diffusion": write}
+    return trainer, {"Mask diffusion": sampler(unmask), "Mask diffusion, by confidence": sampler(unmask_surest)}
 
 
-def edit_flow(setup: Setup, samplers: dict[str, dict], **flow: Any) -> tuple[Any, dict[str, Sampler]]:
+def edit_flow(setup: Setup, name: str, **flow: Any) -> tuple[Any, dict[str, Sampler]]:
     args = EditFlowConfig(**setup.settings, **flow, activation_checkpointing=False)
     trainer = EditFlowTrainer(setup.backbone, args, setup.rows, processing_class=setup.tokenizer)
 
-    def sampler(options: dict) -> Sampler:
+    def sampler(**options: Any) -> Sampler:
         def write(prompts: Tensor, steps: int) -> list[str]:
             real, cap = prompts != setup.tokenizer.pad_token_id, 2 * setup.task.longest
             output = trainer.model.generate(
@@ -73,23 +74,25 @@ def edit_flow(setup: Setup, samplers: dict[str, dict], **flow: Any) -> tuple[Any
 
         return write
 
-    return trainer, {name: sampler(options) for name, options in samplers.items()}
+    samplers = {name: sampler()}
+    if trainer.model.config.path.rates_count_edits:
+        samplers[f"{name}, by confidence"] = sampler(order="confidence")
+    return trainer, samplers
 
 
-_PLAIN_SAMPLERS = {
-    "Edit Flows": {},
-    "Edit Flows, uniform grid": {"time_grid": "uniform"},
-    "Edit Flows, corrector 1": {"corrector": 1.0},
-}
 METHODS = {
     "masks": mask_diffusion,
-    "plain": lambda setup: edit_flow(setup, _PLAIN_SAMPLERS),
-    "localised": lambda setup: edit_flow(setup, {"Edit Flows, localised 4": {}}, propagation_rate=4.0),
+    "plain": lambda setup: edit_flow(setup, "Edit Flows"),
+    "cached": lambda setup: edit_flow(setup, "Edit Flows with cache_prompt", cache_prompt=True),
+    "localised": lambda setup: edit_flow(setup, "Edit Flows on localised paths", propagation_rate=4.0),
 }
 
 
-def run(task: Task, method: str, rate: float, seed: int, steps: int, samples: int) -> list[dict]:
-    """One record for each sampler and number of passes. A seed gives every method the same rows and test prompts."""
+def run(task: Task, method: str, rate: float, seed: int, steps: int, samples: int, weights: Path) -> list[dict]:
+    """One record for each sampler and number of passes. A seed gives every method the same rows and test prompts.
+
+    The trained model is kept in the file `weights`, so that a changed sampler is scored without training again.
+    """
     rng, tokenizer = random.Random(seed), character_tokenizer(task.characters)
     prompts, answers = zip(*(task.row(rng) for _ in range(samples + steps * BATCH)), strict=True)
     ids = tokenizer.get_vocab()
@@ -102,9 +105,10 @@ def run(task: Task, method: str, rate: float, seed: int, steps: int, samples: in
         settings |= {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
         set_seed(seed)
         trainer, samplers = METHODS[method](Setup(task, tokenizer, small_llama(tokenizer, 3, 4), rows, settings))
-        start = time.process_time()
-        quiet(trainer).train()
-        seconds = time.process_time() - start
+        if not weights.exists():
+            quiet(trainer).train()
+            save_model(trainer.model, str(weights))
+    load_model(trainer.model, weights)
     trainer.model.eval()
 
     def score(name: str, passes: int) -> dict:
@@ -114,6 +118,6 @@ def run(task: Task, method: str, rate: float, seed: int, steps: int, samples: in
             texts = samplers[name](_left_padded(prompt_ids[:samples], tokenizer), passes)
         right = [len(text) for prompt, text in zip(prompts, texts, strict=False) if task.is_right(prompt, text)]
         lengths = {"length": mean(map(len, texts)), "right_length": mean(right or [0])}
-        return {"sampler": name, "passes": passes, "right": len(right) / samples, **lengths, "seconds": seconds}
+        return {"sampler": name, "passes": passes, "right": len(right) / samples, **lengths}
 
     return [score(name, passes) for name in samplers for passes in PASSES]

@@ -1,5 +1,6 @@
 """Naive versions of the fast paths, for the tests and the benchmarks."""
 
+from itertools import groupby
 from types import SimpleNamespace
 
 import torch
@@ -40,38 +41,54 @@ def apply_edits(tokens, edits):
     return result
 
 
-def greedy_revision(model, prompt, draft, steps, threshold, guidance_scale=0.0):
-    """One unpadded row, one position at a time."""
-    contexts = [prompt, [model.config.anchor_token_id]]
-    for step in range(steps):
-        outputs = [model(torch.tensor([start + draft]), None, step / steps, len(start)) for start in contexts]
+def merge_twins(draft, substitute, delete, insert):
+    """In place, on rates by column: `insert` and `substitute` have one for each token. Column 0 is the prompt's."""
+    for token, run in groupby(range(1, 1 + len(draft)), key=lambda column: draft[column - 1]):
+        run = list(run)
+        left = sum(delete[column].item() for column in run)
+        for column in run:
+            delete[column] = min(left, max(1 - substitute[column].sum(), delete[column]))
+            left -= delete[column].item()
+        gaps = [*run, run[0] - 1]
+        left = sum(insert[gap, token].item() for gap in gaps)
+        room = max(1, left / len(gaps))
+        for gap in gaps:
+            insert[gap, token] = min(left, room)
+            left -= insert[gap, token].item()
 
-        def guided(kind, index, outputs=outputs):
-            values = []
-            for start, output in zip(contexts, outputs, strict=True):
-                row, position = torch.tensor([0]), torch.tensor([len(start) - 1 + index])
-                if kind is None:
-                    values.append(output.log_rates[row, position][0])
-                else:
-                    log_q = model.token_head(kind, output.features, row, position)[0].log_softmax(-1)
-                    log_q[[model.config.mask_token_id, model.config.pad_token_id]] = -1e4
-                    values.append(log_q)
-            return (1 + guidance_scale) * values[0] - guidance_scale * values[1]
+
+@torch.no_grad()
+def greedy_revision(model, prompt, draft, steps, threshold, guidance_scale=0.0):
+    """One unpadded row, with both token heads at every position."""
+
+    def read(start, time):
+        output = model(torch.tensor([start + draft]), None, time, len(start))
+        positions = torch.arange(len(start) - 1, len(start) + len(draft))
+        heads = [model.token_head(kind, output.features, 0 * positions, positions) for kind in (SUBSTITUTE, INSERT)]
+        return output.log_rates[0, positions], *(logits.log_softmax(-1) for logits in heads)
+
+    for step in range(steps):
+        views = zip(*(read(start, step / steps) for start in (prompt, [model.config.anchor_token_id])), strict=True)
+        log_rates, *log_q = ((1 + guidance_scale) * prompted - guidance_scale * bare for prompted, bare in views)
+        for logits in log_q:
+            logits[:, [model.config.mask_token_id, model.config.pad_token_id]] = -1e4
+        rates = log_rates.exp()
+        substitute, insert = rates[:, :1] * log_q[0].softmax(-1), rates[:, 2:] * log_q[1].softmax(-1)
+        delete = rates[:, DELETE]
+        merge_twins(draft, substitute, delete, insert)
 
         edits = []
         for index in range(1 + len(draft)):
-            substitute, delete, insert = guided(None, index).exp().tolist()
-            if index:
-                q, token = guided(SUBSTITUTE, index).softmax(-1).max(-1)
-                helps, harms = max(substitute * q, delete), max(1 - substitute - delete, 0)
-                if helps / (helps + harms) > threshold:
-                    edits.append((index, DELETE if delete > substitute * q else SUBSTITUTE, int(token)))
-            q, token = guided(INSERT, index).softmax(-1).max(-1)
-            if insert * q / (insert * q + max(1 - insert, 0)) > threshold:
+            best, token = substitute[index].max(-1)
+            helps, harms = max(best, delete[index]), max(1 - substitute[index].sum() - delete[index], 0)
+            if index and helps / (helps + harms) > threshold:
+                edits.append((index, DELETE if delete[index] > best else SUBSTITUTE, int(token)))
+            helps, token = insert[index].max(-1)
+            if helps / (helps + max(1 - insert[index].sum(), 0)) > threshold:
                 edits.append((index, INSERT, int(token)))
-        before, draft = draft, apply_edits([None, *draft], edits)[1:]
-        if draft == before:
+        if all(kind == SUBSTITUTE and token == draft[index - 1] for index, kind, token in edits):
             break
+        draft = apply_edits([None, *draft], edits)[1:]
     return draft
 
 
@@ -97,3 +114,23 @@ class ExactRates(nn.Module):
 
     def token_head(self, kind, features, row, position):
         return torch.eye(self.config.num_tokens)[[7]].log().repeat(len(row), 1)
+
+
+class ExactSorter(ExactRates):
+    """Knows the answer, the sorted prompt, and spreads each missing or surplus token evenly over its twins."""
+
+    def forward(self, input_ids, attention_mask, time, prompt_length):
+        insert = torch.zeros(*input_ids.shape, self.config.num_tokens)
+        rates = torch.zeros(*input_ids.shape, 3)
+        for row, (ids, real, start) in enumerate(zip(input_ids, attention_mask, prompt_length.tolist(), strict=True)):
+            prompt, text = ids[:start].tolist(), ids[real][start:].tolist()
+            for token in {*prompt, *text}:
+                first, shown = start + sum(other < token for other in text), text.count(token)
+                missing = prompt.count(token) - shown
+                insert[row, first - 1 : first + shown, token] = max(missing, 0) / (shown + 1)
+                rates[row, first : first + shown, DELETE] = max(-missing, 0) / max(shown, 1)
+        rates[..., INSERT] = insert.sum(-1)
+        return SimpleNamespace(log_rates=rates.log(), features=insert)
+
+    def token_head(self, kind, features, row, position):
+        return features[row, position].clamp(min=1e-30).log()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.writing.__main__ import table
-from benchmarks.writing.masks import mask_loss, unmask
+from benchmarks.writing.masks import mask_loss, unmask, unmask_surest
 from benchmarks.writing.runs import METHODS, run
 from benchmarks.writing.tasks import TASKS
 
@@ -29,6 +29,7 @@ def test_exact_unmasking_errs_only_when_two_masks_fill_in_one_step(steps):
     torch.manual_seed(0)
     written = unmask(twins, torch.ones(4000, 1, dtype=torch.long), 2, steps)
     assert sum(first == second for first, second in written) / 4000 == pytest.approx(1 - 1 / (2 * steps), abs=0.02)
+    assert unmask_surest(twins, torch.ones(1, 1, dtype=torch.long), 2, steps) == [[3, 3]]
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -42,12 +43,13 @@ def test_a_task_accepts_its_rows_and_no_near_miss(name):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_an_untrained_model_sorts_nothing(method, monkeypatch):
+def test_an_untrained_model_sorts_nothing(method, monkeypatch, tmp_path):
     monkeypatch.setattr("benchmarks.writing.runs.PASSES", (2,))
-    assert {record["right"] for record in run(TASKS["sorting"], method, 1e-3, 0, steps=1, samples=4)} == {0}
+    records = run(TASKS["sorting"], method, 1e-3, 0, steps=1, samples=4, weights=tmp_path / "weights")
+    assert {record["right"] for record in records} == {0}
 
 
 def test_the_table_by_hand():
-    shared = {"sampler": "A", "length": 9, "right_length": 8, "seconds": 5, "rate": 0.01}
+    shared = {"sampler": "A", "length": 9, "right_length": 8, "rate": 0.01}
     records = [shared | {"passes": n, "right": n / 200 + shift} for n in (8, 32, 128) for shift in (0, 0.02, 0.04)]
-    assert table(records).endswith("| A | 6 ± 2 | 18 ± 2 | 66 ± 2 | 9.0 | 8.0 | 5 | 0.01 |")
+    assert table(records).endswith("| A | 6 ± 2 | 18 ± 2 | 66 ± 2 | 9.0 | 8.0 | 0.01 |")

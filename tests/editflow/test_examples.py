@@ -72,10 +72,11 @@ def test_an_adapter_merges_with_its_heads(tmp_path, monkeypatch):
     torch.testing.assert_close(dict(whole), dict(apart))
 
 
-def test_the_sample_example_fills_gaps(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("order", ["random", "confidence"])
+def test_the_sample_example_fills_gaps(order, tmp_path, monkeypatch, capsys):
     model = flow_model("bert", rates=[1, 0, 0], source="masks")
     model.substitute_head.bias.data[15] = 100
-    flags = ["--draft", "ab[?]cd", "[?]e", "--gap", "[?]", "--gap_length", "2", "--steps", "3"]
+    flags = ["--draft", "ab[?]cd", "[?]e", "--gap", "[?]", "--gap_length", "2", "--steps", "3", "--order", order]
     run_here("editflow_sample", "--model_name_or_path", tiny.save(model, tmp_path), *flags, monkeypatch=monkeypatch)
     assert capsys.readouterr().out.split() == ["abjjcd", "jje"]
 

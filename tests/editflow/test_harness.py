@@ -38,7 +38,7 @@ def test_generation_tasks_are_scored(form, says_bbb, tmp_path):
     toy = task(
         tmp_path, output_type="generate_until", generation_kwargs=settings, metric_list=[{"metric": "exact_match"}]
     )
-    model, options = tiny.save(says_bbb, tmp_path / "model"), {}
+    model, options = tiny.save(says_bbb, tmp_path / "model"), {"model_args": {"order": "confidence"}}
     if form == "live":
         model, options = says_bbb, {"tokenizer": tiny.tokenizer(), "apply_chat_template": True}
     elif form == "adapter":

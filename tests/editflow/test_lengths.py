@@ -26,7 +26,9 @@ def lengths(true_lengths, samples, schedule="linear", **options):
     return write(model, samples, **options).completion_mask.sum(1).float()
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(
+    "schedule", ["linear", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("cosine", "cubic"))]
+)
 def test_32_steps_give_a_mean_length_of_225(schedule):
     with warnings.catch_warnings(action="error"):
         found = lengths(range(50, 401), 800, schedule, steps=32)

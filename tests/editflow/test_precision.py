@@ -9,7 +9,7 @@ from transformers import AutoModel, BitsAndBytesConfig
 from tests import tiny
 from tests.editflow.builders import ROWS, flow_model, trainer_for
 from trl_ext import EditFlowConfig, EditFlowModel, EditFlowTrainer
-from trl_ext.editflow.model import ADDED_MODULES
+from trl_ext.editflow.network import ADDED_MODULES
 from trl_ext.editflow.paths import INSERT, pending_edits
 
 IDS = torch.tensor([[6, 7, 8, 9]])
@@ -21,33 +21,39 @@ def added_weights(model):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_small_updates_survive_beside_a_bfloat16_backbone(tiny_lm_path, tmp_path, lora, recwarn):
+def test_small_updates_survive_beside_a_bfloat16_backbone(tiny_lm_path, tmp_path, lora):
     peft_config = LoraConfig(target_modules="all-linear") if lora else None
     trainer = trainer_for(tiny_lm_path, tmp_path, peft_config=peft_config, learning_rate=1e-4, bf16=True, **HALF)
-    assert lora != any("round away" in str(warning.message) for warning in recwarn)
-    assert trainer.model.get_input_embeddings().weight.dtype == torch.bfloat16
+    backbone_dtype = torch.bfloat16 if lora else torch.float32  # whatever trains gets float32 masters
+    assert trainer.model.get_input_embeddings().weight.dtype == backbone_dtype
     trainer.train()
     trained = added_weights(trainer.model)
     assert {weight.dtype for weight in trained.values()} == {torch.float32}
     assert 0 < (trainer.model.rate_head.bias + 4).abs().max() < 1e-3  # at -4, bfloat16 steps by 0.016
     trainer.save_model()
     loaded = AutoModel.from_pretrained(tmp_path)
-    assert loaded.get_input_embeddings().weight.dtype == torch.bfloat16
+    torch.testing.assert_close(loaded.get_input_embeddings().weight, trainer.model.get_input_embeddings().weight)
     torch.testing.assert_close(added_weights(loaded), trained, rtol=0, atol=0)
 
 
-def test_qlora_trains_in_float32(tiny_lm_path, tmp_path):
+def test_qlora_trains_in_float32_and_reopens_unrounded(tiny_lm_path, tmp_path):
     pytest.importorskip("bitsandbytes")
-    trainer = EditFlowTrainer(
-        tiny_lm_path,
-        EditFlowConfig(str(tmp_path), max_steps=1, **tiny.CPU_ARGS | HALF | {"bf16": True}),
-        Dataset.from_list(ROWS),
-        quantization_config=BitsAndBytesConfig(load_in_4bit=True),
-        peft_config=LoraConfig(target_modules="all-linear"),
-    )
+
+    def qlora(model, output_dir, **options):
+        args = EditFlowConfig(str(output_dir), max_steps=1, **tiny.CPU_ARGS | HALF | {"bf16": True})
+        quantization = BitsAndBytesConfig(load_in_4bit=True)
+        return EditFlowTrainer(model, args, Dataset.from_list(ROWS), quantization_config=quantization, **options)
+
+    def trained(trainer):
+        return {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
+
+    trainer = qlora(tiny_lm_path, tmp_path / "first", peft_config=LoraConfig(target_modules="all-linear"))
     trainer.train()
-    assert {p.dtype for p in trainer.model.parameters() if p.requires_grad} == {torch.float32}
+    assert {weight.dtype for weight in trained(trainer).values()} == {torch.float32}
     assert 0 < (trainer.model.rate_head.bias + 4).abs().max() < 1e-3
+    trainer.save_model()
+    reopened = qlora(str(tmp_path / "first"), tmp_path / "second")
+    torch.testing.assert_close(trained(reopened), trained(trainer), rtol=0, atol=0)
 
 
 def test_an_adapter_trained_in_float32_merges_in_float32(tmp_path):

@@ -23,7 +23,7 @@ def sample(model, prompts=PROMPTS, **options):
 @pytest.mark.parametrize("family", ["llama", "bert"])
 def test_a_batch_of_unequal_prompts_matches_a_loop_over_rows_and_positions(family, guidance):
     model = flow_model(family, backbone_fields={"initializer_range": 0.3})
-    drafts = [[10, 11], [12, 13, 14, 15, 6, 7]]
+    drafts = [[10, 11], [12, 13, 13, 13, 6, 6]]
     options = {"steps": 3, "threshold": 0.2, "guidance_scale": guidance}
     expected = [greedy_revision(model, *row, **options) for row in zip([[6, 7, 8], [9]], drafts, strict=True)]
     assert expected != drafts
@@ -79,12 +79,12 @@ def test_substitution_and_deletion_share_a_position_in_proportion():
     assert first.count("delete") / 2000 == pytest.approx(0.05, abs=0.015)
 
 
-@pytest.mark.parametrize("greedy", [False, True])
-def test_no_mask_is_left_or_written(greedy):
+@pytest.mark.parametrize("options", [{}, {"greedy": True}, {"order": "confidence"}])
+def test_no_mask_is_left_or_written(options):
     model = flow_model("bert", rates=[0.02, 0.01, 0.1], source="masks", source_length=30)
     for head in (model.substitute_head, model.insert_head):
         head.bias.data[[MASK, tiny.PAD]] = 100
-    for row in completions(sample(model, greedy=greedy)):
+    for row in completions(sample(model, **options)):
         assert len(row) > 20 and not {MASK, tiny.PAD} & set(row)
 
 
@@ -145,6 +145,10 @@ def test_an_empty_prompt_is_the_anchor():
         ({"num_return_sequences": 2, "do_sample": False}, "1 when nothing is sampled"),
         ({"do_sample": True, "greedy": True}, "`do_sample`"),
         ({"corrector": -1}, "at least 0"),
+        ({"order": "entropy"}, "'random' or 'confidence'"),
+        ({"order": "confidence", "greedy": True}, "`order`"),
+        ({"order": "confidence", "temperature": 0.7}, "draws nothing"),
+        ({"order": "confidence", "num_return_sequences": 2}, "1 when nothing is sampled"),
         ({"draft_ids": None}, "Give `draft_ids`"),
         ({"draft_ids": [[6]]}, "1 rows for 2 prompts"),
         ({"draft_ids": [[6], [-1]]}, "outside the vocabulary"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 from datasets import Dataset
 from tokenizers.processors import TemplateProcessing
+from transformers import AutoModel
 
 from tests import tiny
 from tests.editflow.builders import flow_model, trainer_for
@@ -58,6 +59,25 @@ def test_a_template_that_rewrites_its_prompt_is_refused(tmp_path):
     tokenizer.chat_template += "{% if add_generation_prompt %}j{% endif %}"
     with pytest.raises(ValueError, match="never samples from"):
         encoded({"messages": CHAT}, tokenizer, tmp_path)
+
+
+def test_a_template_that_drops_a_turn_is_refused(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    with pytest.raises(ValueError, match="drops the text of turn 1"):
+        encoded({"messages": [{"role": "system", "content": "c"}, *CHAT]}, tokenizer, tmp_path)
+
+
+def test_an_end_of_turn_that_also_pads_is_written_by_the_live_and_the_saved_model(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.eos_token, tokenizer.pad_token = "<user>", "<eos>"  # the template still ends a turn with <eos>
+    model = flow_model("bert", rates=[1, 0, 0], source="masks", source_length=2, pad_token_id=tiny.EOS)
+    model.substitute_head.bias.data[tiny.EOS] = 100
+    trainer = trainer_for(model, tmp_path, [{"messages": CHAT}], tokenizer=tokenizer, learning_rate=0)
+    trainer.train()
+    trainer.save_model()
+    for candidate in (model.eval(), AutoModel.from_pretrained(tmp_path)):
+        assert candidate.generate(torch.tensor([[6]]), order="confidence").tolist() == [[6, tiny.EOS, tiny.EOS]]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "roberta"])

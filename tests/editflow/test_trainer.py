@@ -1,5 +1,6 @@
 import logging
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from transformers import AutoModel
 from tests import tiny
 from tests.editflow.builders import MASK, ROWS, completions, flow_model, language_model, trainer_for
 from trl_ext import EditFlowConfig, EditFlowModel, load_data
-from trl_ext.editflow.model import NEW_MODULES
+from trl_ext.editflow.network import NEW_MODULES
 
 CHAT = [
     {"role": role, "content": text}
@@ -173,6 +174,16 @@ def test_sampled_lengths_match_the_data_at_any_number_of_steps(tmp_path):
         output = trainer.model.eval().generate(torch.full((400, 1), 6), steps=steps, return_dict_in_generate=True)
         lengths = list(map(len, completions(output)))
         assert [lengths.count(1) / 400, lengths.count(8) / 400] == pytest.approx([0.5, 0.5], abs=0.07)
+
+
+@pytest.mark.parametrize(
+    ("options", "processes", "expected"),
+    [({}, 1, 0), ({"max_grad_norm": 1}, 1, 1), ({"gradient_accumulation_steps": 8}, 1, 1), ({}, 8, 1), ({}, 4, 0)]
+    + [({"source": "draft"}, 1, 1)],
+)
+def test_only_large_batches_are_clipped_by_default(options, processes, expected, monkeypatch):
+    monkeypatch.setattr("trl_ext.editflow.config.os", SimpleNamespace(environ={"WORLD_SIZE": str(processes)}))
+    assert EditFlowConfig(**tiny.CPU_ARGS | {"per_device_train_batch_size": 8} | options).max_grad_norm == expected
 
 
 def test_a_test_split_cut_from_one_file_shares_no_row_with_training(tmp_path):

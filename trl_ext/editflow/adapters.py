@@ -10,7 +10,7 @@ from peft import PeftConfig, PeftModel
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 
 from trl_ext.editflow.llada import LLaDAConfig, published_name
-from trl_ext.editflow.model import NEW_MODULES
+from trl_ext.editflow.network import NEW_MODULES
 
 
 def with_new_modules(peft_config: PeftConfig, model: Any, revision: str | None) -> PeftConfig:

@@ -14,6 +14,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from trl_ext.editflow import dream
 from trl_ext.editflow.llada import PUBLISHED_LM_HEAD, LLaDAConfig
 
 _UNFIT_MASKED_LMS = {
@@ -24,9 +25,11 @@ _UNFIT_MASKED_LMS = {
 
 
 def config_from(fields: dict[str, Any]) -> PreTrainedConfig:
-    """Once LLaDA's own code has been imported, `AutoConfig` knows that code's class under the same name."""
+    """Once LLaDA's or Dream's own code has been imported, `AutoConfig` knows that code's class under the same name."""
     if fields["model_type"] == LLaDAConfig.model_type:
         return LLaDAConfig.from_dict(fields)
+    if fields["model_type"] == dream.MODEL_TYPE:
+        return dream.as_qwen2(fields)
     return AutoConfig.for_model(**fields)
 
 
@@ -105,3 +108,8 @@ def embed(backbone: PreTrainedModel, input_ids: Tensor, attention_mask: Tensor) 
     if backbone.config.model_type == "esm":  # it takes them after its whole embedding stage
         return backbone.base_model.embeddings(input_ids, attention_mask)
     return backbone.get_input_embeddings()(input_ids)
+
+
+def first_position(backbone: PreTrainedModel) -> int:
+    """RoBERTa and its kin count positions from the one after their padding id."""
+    return getattr(getattr(backbone.base_model, "embeddings", None), "padding_idx", -1) + 1

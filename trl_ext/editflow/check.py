@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -10,15 +10,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trl_ext.editflow.backbone import is_masked_lm, make_bidirectional
+from trl_ext.editflow.network import EditFlowNetwork
 from trl_ext.editflow.paths import INSERT
 from trl_ext.quantization import keep_4bit_trainable
 from trl_ext.shards import is_sharded
 
 _LENGTH, _PADDING = 4, 2
+_FAILURES = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 
 
 @contextmanager
-def checked_against(backbone: PreTrainedModel) -> Iterator[Callable[[Any], None]]:
+def checked_against(backbone: PreTrainedModel) -> Iterator[Callable[[EditFlowNetwork], None]]:
     """Run `backbone` while it has its LM head, and yield a function that checks the model then built on it.
 
     Weights that ZeRO-3 has sharded cannot run before training starts, and pass unchecked.
@@ -50,7 +52,7 @@ def _two_rows(backbone: PreTrainedModel) -> Tensor:
 
 
 @torch.no_grad()
-def _compare(model: Any, ids: Tensor, expected: Tensor) -> None:
+def _compare(model: EditFlowNetwork, ids: Tensor, expected: Tensor) -> None:
     def refuse(reason: str) -> NoReturn:
         name = type(model.backbone).__name__
         raise ValueError(f"This {name} cannot be an EditFlow backbone: {reason}.")
@@ -59,12 +61,38 @@ def _compare(model: Any, ids: Tensor, expected: Tensor) -> None:
     try:
         features = model.eval()(F.pad(ids, (0, padding)), F.pad(torch.ones_like(ids), (0, padding))).features
         logits = model.token_head(INSERT, features, *torch.ones_like(ids).nonzero(as_tuple=True))
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+    except _FAILURES as error:
         refuse(f"it does not run on input embeddings and without its LM head ({error})")
-    exact = model.backbone.dtype.itemsize >= 4 and not getattr(model.backbone, "is_quantized", False)
-    expected = expected.flatten(0, 1).to(logits)
-    if logits.shape != expected.shape or (logits - expected).norm() > (2e-3 if exact else 0.1) * expected.norm():
+    if not _agree(model, logits, expected.flatten(0, 1).to(logits)):
         refuse("given input embeddings and padding, it no longer gives its own logits")
     first, second = features[:, _LENGTH - 2].float()
     if (first - second).norm() < 1e-6 * first.norm():
         refuse("it stays causal: a token does not see those on its right")
+
+
+@torch.no_grad()
+def check_prompt_cache(model: EditFlowNetwork) -> None:
+    """Under `cache_prompt`, refuse a backbone that reads a cached prompt otherwise than a whole row."""
+    if not model.config.cache_prompt or is_sharded(model):
+        return
+    refusal = f"`cache_prompt` cannot be honoured with this {type(model.backbone).__name__}"
+    if model.backbone.config.model_type == "esm":
+        raise ValueError(f"{refusal}: its embeddings depend on the whole row.")
+    keep_4bit_trainable(model)
+    ids, split, training = _two_rows(model.backbone), _LENGTH // 2, model.training
+    try:
+        whole = model.eval()(ids, prompt_length=split + 1).features[:, split:]
+        cache = model.read_prefixes(ids[:, :split], ids[:, :split] >= 0)
+        cached = model(ids[:, split:], prompt_cache=cache).features
+    except _FAILURES as error:
+        raise ValueError(f"{refusal}: {error}") from error
+    finally:
+        model.train(training)
+    if not _agree(model, cached, whole):
+        raise ValueError(f"{refusal}: it reads a cached prompt differently.")
+
+
+def _agree(model: EditFlowNetwork, found: Tensor, expected: Tensor) -> bool:
+    exact = model.backbone.dtype.itemsize >= 4 and not getattr(model.backbone, "is_quantized", False)
+    tolerance = (2e-3 if exact else 0.1) * expected.norm()
+    return found.shape == expected.shape and not (found - expected).norm() > tolerance

@@ -1,12 +1,17 @@
 """The settings of `EditFlowTrainer`."""
 
+import math
+import os
 from dataclasses import dataclass, field
 
 from trl import SFTConfig
 
 from trl_ext.editflow.model_config import check_flow
-from trl_ext.runs.settings import warn_unused
+from trl_ext.runs.settings import check_range, refuse_changed
 
+# Long rows have the largest gradients, so clipping takes most from a step that has more of them than usual, and the
+# model learns to write short texts. From this many rows on, the steps are alike, and clipping only damps their noise.
+ROWS_FOR_CLIPPING = 64
 # Inherited settings that concern next-token prediction, with the only value that each may have.
 _FIXED_SETTINGS = {
     "packing": (False,),
@@ -21,13 +26,17 @@ _FIXED_SETTINGS = {
     "use_liger_kernel": (False,),
 }
 _UNUSED_SETTINGS = {
-    "EditFlow packs no rows and uses no Liger kernel": "packing_strategy liger_kernel_config",
-    "EditFlow tells padding by position; set `tokenizer.pad_token` for what `generate` returns": "pad_token",
-    "EditFlow reads the whole sequence at each step": "use_cache",
-    "EditFlow always averages its loss over the rows of all processes": "average_tokens_across_devices",
-    "EditFlow has no labels, and no predictions for `compute_metrics`": (
-        "label_names include_for_metrics batch_eval_metrics eval_do_concat_batches eval_accumulation_steps"
-    ),
+    "EditFlow packs no rows and uses no Liger kernel": ["packing_strategy", "liger_kernel_config"],
+    "EditFlow tells padding by position; set `tokenizer.pad_token` for what `generate` returns": ["pad_token"],
+    "training needs no cache; for one in sampling, set `cache_prompt`": ["use_cache"],
+    "EditFlow always averages its loss over the rows of all processes": ["average_tokens_across_devices"],
+    "EditFlow has no labels, and no predictions for `compute_metrics`": [
+        "label_names",
+        "include_for_metrics",
+        "batch_eval_metrics",
+        "eval_do_concat_batches",
+        "eval_accumulation_steps",
+    ],
 }
 
 
@@ -35,15 +44,17 @@ _UNUSED_SETTINGS = {
 class EditFlowConfig(SFTConfig):
     """Configuration of `EditFlowTrainer`. It extends TRL's `SFTConfig`.
 
-    `schedule`, `source`, `source_length` and `propagation_rate` are saved with the model, which `generate` then
-    follows. Left at `None`, they keep the model's values: for a new model `"linear"`, `"empty"`, 128 and 0.
+    `schedule`, `source`, `source_length`, `propagation_rate` and `cache_prompt` are saved with the model, which
+    `generate` then follows. Left at `None`, they keep the model's values: for a new model `"linear"`, `"empty"`, 128,
+    0 and `False`.
 
-    Inherited fields that concern next-token prediction, such as `packing` and `loss_type`, are refused, and those
-    with no effect here get a warning. `trust_remote_code` reaches only the tokenizer: a backbone is always one of
-    transformers' own models, or LLaDA.
+    Inherited fields that concern next-token prediction, such as `packing` and `loss_type`, are refused.
+    `trust_remote_code` reaches only the tokenizer: a backbone is one of transformers' own models, LLaDA or Dream.
 
     Args:
         learning_rate (float): The initial learning rate for AdamW. With LoRA, use about ten times as much.
+        max_grad_norm (float | None): By default 0, for no clipping, if a step has under 64 rows over all processes:
+            it would teach the model to write short texts. Otherwise 1, and also where a `"draft"` sets the length.
         schedule (str | None): κ(t), the share of the edits that are made by time t: `"linear"` (t), `"cosine"`
             (1 - cos(πt/2)) or `"cubic"` (t³).
         source (str | None): What a completion starts as: `"empty"`, `"masks"`, `"random"` tokens, or the row's
@@ -62,9 +73,14 @@ class EditFlowConfig(SFTConfig):
         from_scratch (bool): Take only the backbone's architecture, with random weights.
         propagation_rate (float | None): Above 0, paths are localised: each edit spreads to its neighbours at this
             many columns for each unit of time, so the model learns to write runs of tokens.
+        cache_prompt (bool | None): The prompt sees neither the completion nor the time, so sampling reads it once.
     """
 
     learning_rate: float = field(default=5e-5, metadata={"help": "The initial learning rate for AdamW."})
+    max_grad_norm: float | None = field(  # type: ignore[assignment]
+        default=None,
+        metadata={"help": "By default 1; but 0 where it would shorten texts: under 64 rows a step, without drafts."},
+    )
     schedule: str | None = field(
         default=None, metadata={"help": "κ(t): 'linear' (t), 'cosine' (1 - cos(πt/2)) or 'cubic' (t³)."}
     )
@@ -109,20 +125,25 @@ class EditFlowConfig(SFTConfig):
         default=None,
         metadata={"help": "Above 0, paths are localised: edits spread by this many columns for each unit of time."},
     )
+    cache_prompt: bool | None = field(
+        default=None,
+        metadata={"help": "The prompt sees neither the completion nor the time, so sampling reads it once."},
+    )
 
     def __post_init__(self) -> None:
         check_flow(self)
         for name, choices in [("time_weighting", ("hazard", "uniform")), ("overlong_rows", ("cut", "drop"))]:
             if getattr(self, name) not in choices:
                 raise ValueError(f"Unknown `{name}` {getattr(self, name)!r}. Choose from: {', '.join(choices)}.")
-        if not 0 <= self.prompt_dropout < 1:
-            raise ValueError(f"`prompt_dropout` must be in [0, 1), got {self.prompt_dropout}.")
-        for name in ("max_time_weight", "token_loss_weight"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"`{name}` must be above 0, got {getattr(self, name)}.")
-        if self.max_length is not None and self.max_length < 2:
-            raise ValueError(f"`max_length` must hold a prompt token and a completion token, got {self.max_length}.")
-        warn_unused(self, _UNUSED_SETTINGS)
+        check_range(self, "prompt_dropout", at_least=0, below=1)
+        check_range(self, "max_time_weight", above=0, at_most=math.inf)
+        check_range(self, "token_loss_weight", above=0)
+        check_range(self, "max_length", at_least=2, optional=True)  # a prompt token and a completion token
+        refuse_changed(self, _UNUSED_SETTINGS)
+        if self.max_grad_norm is None:  # before the parent hands it to DeepSpeed, so `world_size` is not yet set
+            processes = int(os.environ.get("WORLD_SIZE", 1))
+            rows = self.per_device_train_batch_size * self.gradient_accumulation_steps * processes
+            self.max_grad_norm = 1.0 if rows >= ROWS_FOR_CLIPPING or self.source == "draft" else 0.0
         super().__post_init__()
         for name, allowed in _FIXED_SETTINGS.items():
             if getattr(self, name) not in allowed:

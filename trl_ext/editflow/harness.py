@@ -21,6 +21,7 @@ from lm_eval.api.registry import register_model  # noqa: E402
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text  # noqa: E402
 
 _SAMPLER_OPTIONS = ("steps", "top_k", "top_p", "guidance_scale", "corrector", "time_grid", "reuse_rates")
+_SAMPLER_OPTIONS += ("order", "use_cache")
 
 
 @register_model("editflow")
@@ -32,8 +33,8 @@ class EditFlowLM(LM):
         tokenizer: A tokenizer or its name; by default the model's.
         batch_size: Prompts sampled together.
         device: Where to put a model that is loaded here.
-        **options: `steps`, `top_k`, `top_p`, `guidance_scale`, `corrector`, `time_grid` and `reuse_rates` for
-            `generate`, which a task's `generation_kwargs` override; the rest goes to `from_pretrained`.
+        **options: `steps`, `top_k`, `top_p`, `guidance_scale`, `corrector`, `time_grid`, `reuse_rates`, `order` and
+            `use_cache` for `generate`, which a task's `generation_kwargs` override; the rest is for loading.
     """
 
     def __init__(

@@ -1,6 +1,5 @@
 """What a saved EditFlow model remembers: its backbone and the flow that it was trained on."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,20 +10,19 @@ from trl_ext.editflow.localised import LocalisedPath
 from trl_ext.editflow.paths import Path
 from trl_ext.editflow.schedules import SCHEDULES
 from trl_ext.editflow.sources import SOURCES, Source
+from trl_ext.runs.settings import check_range
 
-PATH_FIELDS = ("schedule", "source", "source_length", "propagation_rate")
-FLOW_FIELDS = (*PATH_FIELDS, "prompt_dropout", "mask_token_id", "pad_token_id", "anchor_token_id")
+TRAINED_FIELDS = ("schedule", "source", "source_length", "propagation_rate", "cache_prompt")
+FLOW_FIELDS = (*TRAINED_FIELDS, "prompt_dropout", "mask_token_id", "pad_token_id", "anchor_token_id")
 
 
 def check_flow(config: Any) -> None:
-    """Refuse unknown or senseless `PATH_FIELDS`. `None` passes."""
+    """Refuse unknown or senseless `TRAINED_FIELDS`. `None` passes."""
     for name, choices in [("schedule", list(SCHEDULES)), ("source", list(SOURCES))]:
         if (value := getattr(config, name)) is not None and value not in choices:
             raise ValueError(f"Unknown `{name}` {value!r}. Choose from: {', '.join(choices)}.")
-    if (length := config.source_length) is not None and length < 1:
-        raise ValueError(f"`source_length` must be at least 1, got {length}. For none, use source='empty'.")
-    if not 0 <= (config.propagation_rate or 0) < math.inf:
-        raise ValueError(f"`propagation_rate` must be finite and at least 0, got {config.propagation_rate}.")
+    check_range(config, "source_length", at_least=1, optional=True)
+    check_range(config, "propagation_rate", at_least=0, optional=True)
 
 
 class EditFlowModelConfig(PreTrainedConfig):
@@ -44,6 +42,7 @@ class EditFlowModelConfig(PreTrainedConfig):
         logit_cap (float | None): The backbone's soft cap on its logits, as Gemma 2 has, for both token heads.
         propagation_rate (float): Above 0, the model was trained on localised paths.
         prompt_dropout (float | None): The largest that the model was trained with; `None` when unknown.
+        cache_prompt (bool): The prompt sees neither the completion nor the time, so `generate` reads it once.
     """
 
     model_type = "editflow"
@@ -64,6 +63,7 @@ class EditFlowModelConfig(PreTrainedConfig):
     logit_cap: float | None = None
     propagation_rate: float = 0.0
     prompt_dropout: float | None = None
+    cache_prompt: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.backbone_config is None:

@@ -1,7 +1,6 @@
 """`EditFlowTrainer`: TRL's SFT loop around the Edit Flows loss."""
 
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +13,13 @@ from trl import SFTTrainer
 
 from trl_ext.checkpoints import ResumeMixin
 from trl_ext.editflow.adapters import check_adapter, with_new_modules
+from trl_ext.editflow.check import check_prompt_cache
 from trl_ext.editflow.config import EditFlowConfig
 from trl_ext.editflow.loss import edit_flow_loss
 from trl_ext.editflow.metrics import EvaluatedRows, figures, row_statistics
-from trl_ext.editflow.model import ADDED_MODULES, EditFlowModel, load_model
-from trl_ext.editflow.model_config import PATH_FIELDS
+from trl_ext.editflow.model import EditFlowModel, load_model
+from trl_ext.editflow.model_config import TRAINED_FIELDS, EditFlowModelConfig
+from trl_ext.editflow.network import ADDED_MODULES
 from trl_ext.editflow.overlong import StreamCounts, keep_fitting
 from trl_ext.editflow.paths import BLANK, allowed_edits, pad_to_multiple, sample_path
 from trl_ext.editflow.rows import RowEncoder, spurious_header_length
@@ -26,9 +27,9 @@ from trl_ext.editflow.sources import EditFlowCollator
 from trl_ext.finite import StopOnNonFinite, require_finite
 from trl_ext.models.arguments import Rows, load_tokenizer
 from trl_ext.models.loading import require_trainable
+from trl_ext.models.stops import stop_ids_of
+from trl_ext.models.templates import fit_template
 from trl_ext.parallel import check_parallelism
-from trl_ext.quantization import keep_4bit_trainable
-from trl_ext.shards import is_sharded
 
 
 class EditFlowTrainer(ResumeMixin, SFTTrainer):
@@ -88,6 +89,7 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
         self._flow = network.config
         self._position_limit = network.position_limit
         _settle_flow(self._flow, args, processing_class)
+        check_prompt_cache(network)
 
         self._stream_counts = StreamCounts()
         init_kwargs, args.model_init_kwargs = args.model_init_kwargs, None  # the parent would call them ignored
@@ -107,10 +109,12 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
             )
         finally:
             args.model_init_kwargs = init_kwargs
-        keep_4bit_trainable(self.model)
+        self._flow.eos_token_id = stop_ids_of(network, self.processing_class) or None
         check_adapter(self.model)
         require_trainable(self.model)
-        _settle_precision(self.model, one_dtype=self.is_deepspeed_enabled or self.is_fsdp_enabled)
+        if (self.is_deepspeed_enabled or self.is_fsdp_enabled) and not getattr(network, "is_quantized", False):
+            for name in ADDED_MODULES:  # these back ends need one dtype, and keep float32 copies of their own
+                getattr(network, name).to(network.get_input_embeddings().weight.dtype)
         self._backbone_size = network.backbone.num_parameters(exclude_embeddings=True)
         self._batch_tokens = 0.0
         self._evaluated = EvaluatedRows()
@@ -126,6 +130,8 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
     ) -> Rows:
         if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
             raise ValueError("Rows are encoded once, which would freeze `with_transform`. Apply it with `map`.")
+        if formatting_func is None:  # only the training rows, which come first, may choose the template
+            dataset = fit_template(dataset, processing_class, name=dataset_name, may_switch=dataset_name == "train")
         max_length = min(filter(None, [args.max_length, self._position_limit]), default=None)
         encode = RowEncoder(
             tokenizer=processing_class,
@@ -241,11 +247,11 @@ def _open_model(model: Any, args: EditFlowConfig, quantization_config: Any) -> A
     return model
 
 
-def _settle_flow(config: Any, args: EditFlowConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+def _settle_flow(config: EditFlowModelConfig, args: EditFlowConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     """Write the trainer's settings and the tokenizer's ids into the model's config, where `generate` reads them."""
     if len(tokenizer) > config.num_tokens:
         raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, and the model only {config.num_tokens}.")
-    for name in PATH_FIELDS:
+    for name in TRAINED_FIELDS:
         if getattr(args, name) is not None:
             setattr(config, name, getattr(args, name))
     config.prompt_dropout = max(config.prompt_dropout or 0.0, args.prompt_dropout)
@@ -263,29 +269,3 @@ def _settle_flow(config: Any, args: EditFlowConfig, tokenizer: PreTrainedTokeniz
         raise ValueError("The tokenizer has no BOS, CLS, EOS or pad token to start a text with. Give it one.")
     if tokenizer.mask_token is None and config.mask_token_id is not None:  # LLaDA's names it only in the config
         tokenizer.mask_token = tokenizer.convert_ids_to_tokens(config.mask_token_id)
-
-
-def _settle_precision(model: Any, one_dtype: bool) -> None:
-    """Train adapters and the added layers in float32, where small updates survive. TRL casts them down for QLoRA.
-
-    DeepSpeed and Accelerate's FSDP need `one_dtype`, and under `bf16` or `fp16` keep float32 copies of their own.
-    """
-    network = model.get_base_model() if isinstance(model, PeftModel) else model
-    added = [getattr(network, name) for name in ADDED_MODULES]
-    if one_dtype:
-        if not getattr(network, "is_quantized", False):
-            for module in added:
-                module.to(network.get_input_embeddings().weight.dtype)
-        return
-    for module in added:
-        module.float()
-    rounded = [weight for weight in model.parameters() if weight.requires_grad and weight.dtype.itemsize < 4]
-    if isinstance(model, PeftModel) and not is_sharded(model):
-        for weight in rounded:
-            weight.data = weight.data.float()
-    elif rounded:
-        warnings.warn(
-            f"The backbone trains in {rounded[0].dtype}, where small updates round away. Load it in float32 and "
-            "set `bf16=True`, or use LoRA or DeepSpeed.",
-            stacklevel=3,
-        )

@@ -1,4 +1,4 @@
-"""Adapt LLaDA, a masked LM or a causal LM to insert, delete and substitute.
+"""Adapt LLaDA, Dream, a masked LM or a causal LM to insert, delete and substitute.
 
 trl-ext editflow --config editflow_cpu
 trl-ext editflow --accelerate_config zero2 --num_processes 8 --config editflow_llada

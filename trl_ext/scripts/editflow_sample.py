@@ -32,6 +32,7 @@ class SampleArguments:
     guidance_scale: float = field(default=0.0, metadata={"help": "Needs a model trained with prompt_dropout."})
     greedy: bool = field(default=False, metadata={"help": "Make only the edits that are likely to help."})
     threshold: float = field(default=0.5, metadata={"help": "Lower it for more greedy edits."})
+    order: str = field(default="random", metadata={"help": "Or 'confidence', for prompts that have one answer."})
     corrector: float = field(default=0.0, metadata={"help": "Withdraw and redraw tokens; needs an empty source."})
     time_grid: str = field(default="adaptive", metadata={"help": "Or 'uniform', for equal steps of time."})
     reuse_rates: bool = field(default=True, metadata={"help": "Skip the passes of finished and unchanged rows."})
@@ -85,7 +86,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = load_model(args.model_name_or_path, AutoModel, role="model", dtype=args.dtype, device_map=device)
     names = ["steps", "max_new_tokens", "temperature", "top_k", "top_p", "guidance_scale", "greedy", "threshold"]
-    names += ["corrector", "time_grid", "reuse_rates", "num_return_sequences"]
+    names += ["order", "corrector", "time_grid", "reuse_rates", "num_return_sequences"]
     output = model.generate(
         **{name: tensor.to(device) for name, tensor in encode_prompts(args, tokenizer).items()},
         **encode_drafts(args, tokenizer, model.config),

@@ -1,17 +1,16 @@
 """The corrector: step too far forward, then back. From an empty source, going back only deletes tokens at random."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from trl_ext.editflow.model_config import EditFlowModelConfig
 from trl_ext.editflow.paths import Path
 from trl_ext.editflow.sampler.grids import Step
 
 LONGEST_JUMP = 0.5  # of the remaining way, so that the overshoot dies out in the last steps
 
 
-def check_corrector(config: Any, has_drafts: bool, greedy: bool) -> None:
+def check_corrector(config: EditFlowModelConfig, has_drafts: bool, greedy: bool) -> None:
     """Refuse wherever the way back has no closed form."""
     for applies, reason in [
         (not config.start.only_inserts, f"this model's source is {config.source!r}"),

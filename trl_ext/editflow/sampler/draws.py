@@ -27,39 +27,44 @@ class Draws:
         self._calls += 1
         return row_noise([self._calls], self._seeds, width, depth)
 
-    def tokens(self, logits: Tensor) -> Tensor:
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Q, sharpened as the options ask."""
         options = self._options
         if not options.samples or options.temperature == 0:
-            return logits.argmax(-1)
+            return torch.zeros_like(logits).scatter(1, logits.argmax(1, keepdim=True), 1)
         logits = logits / options.temperature
         if options.top_k:
             logits = TopKLogitsWarper(options.top_k)(None, logits)
         if options.top_p < 1:
             logits = TopPLogitsWarper(options.top_p)(None, logits)
-        return torch.multinomial(logits.softmax(-1), 1, generator=options.generator).squeeze(1)
+        return logits.softmax(-1)
+
+    def tokens(self, probabilities: Tensor) -> Tensor:
+        if not self._options.samples:
+            return probabilities.argmax(-1)
+        return torch.multinomial(probabilities, 1, generator=self._options.generator).squeeze(1)
 
 
 def _one_hot(replaced: Tensor, deleted: Tensor, inserted: Tensor) -> Tensor:
     return torch.stack([replaced & ~deleted, replaced & deleted, inserted], dim=-1)
 
 
-def random_edits(log_rates: Tensor, chance: Tensor, noise: Tensor) -> Tensor:
+def random_edits(rates: Tensor, chance: Tensor, noise: Tensor) -> Tensor:
     """Substitution and deletion exclude each other; insertion is independent of both."""
-    substitute, delete, insert = log_rates.unbind(-1)
+    substitute, delete, insert = rates.unbind(-1)
     return _one_hot(
-        replaced=noise[..., 0] < chance[:, None] * (substitute.exp() + delete.exp()),
-        deleted=noise[..., 1] < torch.sigmoid(delete - substitute),
-        inserted=noise[..., 2] < chance[:, None] * insert.exp(),
+        replaced=noise[..., 0] < chance[:, None] * (substitute + delete),
+        deleted=noise[..., 1] * (substitute + delete) < delete,
+        inserted=noise[..., 2] < chance[:, None] * insert,
     )
 
 
-def greedy_edits(log_rates: Tensor, confidence: Tensor | float, threshold: float) -> Tensor:
+def greedy_edits(rates: Tensor, confidence: Tensor, threshold: float) -> Tensor:
     """The edits for which helps / (helps + harms) passes the threshold.
 
     An edit helps when it is pending and its token is right, which has chance λ · Q. It harms when nothing is pending
     at its place. Otherwise it turns one fault into another.
     """
-    rates = log_rates.exp()
     substitute, delete, insert = (rates * confidence).unbind(-1)
 
     def passes(helps: Tensor, pending: Tensor) -> Tensor:
@@ -69,8 +74,18 @@ def greedy_edits(log_rates: Tensor, confidence: Tensor | float, threshold: float
     return _one_hot(replaced, delete > substitute, passes(insert, rates[..., INSERT]))
 
 
-def force(fired: Tensor, log_rates: Tensor, overdue: Tensor) -> Tensor:
+def surest_edits(sureness: Tensor, count: Tensor) -> Tensor:
+    """Each row's surest edit, and up to `count` in all of those that are likelier right than wrong."""
+    substitute, delete, insert = sureness.unbind(-1)
+    best = torch.stack([torch.maximum(substitute, delete), insert], dim=-1).flatten(1)
+    rank = best.argsort(dim=1, descending=True, stable=True).argsort(1)
+    chosen = ((rank == 0) & (best > 0)) | ((rank < count[:, None]) & (best > 0.5))
+    replaced, inserted = chosen.unflatten(1, (-1, 2)).unbind(-1)
+    return _one_hot(replaced, delete > substitute, inserted)
+
+
+def force(fired: Tensor, rates: Tensor, overdue: Tensor) -> Tensor:
     """Add the likelier edit at each overdue token that has none."""
     forced = overdue & ~fired[..., SUBSTITUTE] & ~fired[..., DELETE]
-    deleted = log_rates[..., DELETE] > log_rates[..., SUBSTITUTE]
+    deleted = rates[..., DELETE] > rates[..., SUBSTITUTE]
     return fired | _one_hot(forced, deleted, torch.zeros_like(deleted))

@@ -9,12 +9,14 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from trl_ext.editflow.history import Edit, EditHistory
+from trl_ext.editflow.model_config import EditFlowModelConfig
+from trl_ext.editflow.network import EditFlowNetwork
 from trl_ext.editflow.paths import BLANK, DELETE, EDIT_KINDS, RANDOM, draw_random_tokens
 from trl_ext.editflow.sampler.canvas import Canvas, Spans
 from trl_ext.editflow.sampler.draws import Draws
 from trl_ext.editflow.sampler.options import Options, check_neutral
 from trl_ext.editflow.sampler.reader import Reader, padding_of, read_prompts
-from trl_ext.editflow.sampler.steps import Revision, Walk
+from trl_ext.editflow.sampler.steps import Revision, SurestFirst, Walk
 
 DEFAULT_STEPS = 128
 DEFAULT_GREEDY_STEPS = 4
@@ -33,7 +35,7 @@ class EditFlowGeneration(ModelOutput):
 
 @torch.no_grad()
 def generate(
-    self: Any,
+    self: EditFlowNetwork,
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
     *,
@@ -55,8 +57,10 @@ def generate(
     corrector: float = 0.0,
     time_grid: str = "adaptive",
     reuse_rates: bool = True,
+    order: str = "random",
+    use_cache: bool | None = True,
     pad_token_id: int | None = None,
-    **neutral: Any,
+    **neutral: object,
 ) -> Any:
     """Edit each row's source into a completion, with the path and source that the model was trained on.
 
@@ -85,6 +89,9 @@ def generate(
             again. Only for a plain path from an empty source.
         time_grid: `"adaptive"` fits each row's steps to its expected length; `"uniform"` takes equal steps of t.
         reuse_rates: Give no forward pass to a finished row, nor to an unchanged one whose rates are still recent.
+        order: `"random"` times the edits as the path does. `"confidence"` draws nothing and makes the surest edits
+            first, with the likeliest tokens: use it where a prompt has one answer, since it cannot write freely.
+        use_cache: `False` reads the prompt at every pass, even if the model was trained with `cache_prompt`.
         pad_token_id: Pads the completions; the model's by default.
         **neutral: Settings of transformers' `generate` at values that do nothing, such as `num_beams=1`.
 
@@ -108,6 +115,8 @@ def generate(
         corrector=corrector,
         time_grid=time_grid,
         reuse_rates=reuse_rates,
+        order=order,
+        use_cache=use_cache is not False,
     )
     options.check_model(config, draft_ids is not None, input_ids.device)
     if token_type_ids is not None and token_type_ids.any():
@@ -136,7 +145,9 @@ def generate(
     return EditFlowGeneration(sequences=sequences, completion_mask=completions != BLANK, history=history)
 
 
-def _begin(model: Any, prompts: Tensor, drafts: list[list[int]] | None, spans: Spans | None, options: Options) -> Walk:
+def _begin(
+    model: EditFlowNetwork, prompts: Tensor, drafts: list[list[int]] | None, spans: Spans | None, options: Options
+) -> Walk:
     config, copies = model.config, options.num_return_sequences
     canvas = Canvas.of(_sources(config, len(prompts), drafts, spans), spans)
     canvas = Canvas(*(tensor.to(prompts.device).repeat_interleave(copies, 0) for tensor in canvas))
@@ -146,11 +157,14 @@ def _begin(model: Any, prompts: Tensor, drafts: list[list[int]] | None, spans: S
         noise = draws.uniform(canvas.tokens.shape[1], 1)[..., 0]
         canvas = canvas._replace(tokens=draw_random_tokens(canvas.tokens, noise, config.num_tokens))
     capacity = _capacity(model.position_limit, prompts, canvas.lengths, options.max_new_tokens, drafts is not None)
-    reader, only_inserts = Reader(model, prompts, options.guidance_scale), config.start.only_inserts and drafts is None
-    return (Revision if options.greedy else Walk)(config, reader, draws, options, canvas, capacity, only_inserts)
+    reader = Reader(model, prompts, options.guidance_scale, options.use_cache)
+    walk = Walk if options.follows_path else Revision if options.greedy else SurestFirst
+    return walk(config, reader, draws, options, canvas, capacity, config.start.only_inserts and drafts is None)
 
 
-def _sources(config: Any, rows: int, drafts: list[list[int]] | None, spans: Spans | None) -> list[list[int]]:
+def _sources(
+    config: EditFlowModelConfig, rows: int, drafts: list[list[int]] | None, spans: Spans | None
+) -> list[list[int]]:
     if drafts is None:
         if spans is not None:
             raise ValueError("Give `draft_ids`, in which `frozen_spans` lie.")

@@ -1,14 +1,14 @@
 """The settings of one call to `generate`, and the checks on them."""
 
-import math
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
+from trl_ext.editflow.model_config import EditFlowModelConfig
 from trl_ext.editflow.sampler.corrector import check_corrector
 from trl_ext.editflow.sampler.grids import TIME_GRIDS
+from trl_ext.runs.settings import check_range
 
 # Settings of transformers' `generate` that scripts and lm-eval's tasks pass, with the values at which they do nothing.
 _NEUTRAL = {
@@ -22,11 +22,10 @@ _NEUTRAL = {
     "min_new_tokens": (0,),
     "min_p": (0,),
     "typical_p": (1,),
-    "use_cache": (False, True),
 }
 
 
-def check_neutral(settings: dict[str, Any]) -> None:
+def check_neutral(settings: dict[str, object]) -> None:
     for name, value in settings.items():
         if name not in _NEUTRAL:
             raise ValueError(f"An EditFlow model's `generate` has no setting `{name}`.")
@@ -52,36 +51,48 @@ class Options:
     corrector: float
     time_grid: str
     reuse_rates: bool
+    order: str
+    use_cache: bool
 
     def __post_init__(self) -> None:
+        check_range(self, "steps", "num_return_sequences", at_least=1)
+        check_range(self, "max_new_tokens", at_least=1, optional=True)
+        check_range(self, "temperature", "top_k", "guidance_scale", "corrector", at_least=0)
+        check_range(self, "top_p", above=0, at_most=1)
+        check_range(self, "threshold", above=0, below=1)
         for name, valid, wanted in [
-            ("steps", self.steps >= 1, "at least 1"),
-            ("max_new_tokens", self.max_new_tokens is None or self.max_new_tokens >= 1, "at least 1"),
-            ("temperature", self.temperature >= 0, "at least 0"),
-            ("top_k", self.top_k >= 0, "at least 0"),
-            ("top_p", 0 < self.top_p <= 1, "in (0, 1]"),
-            ("guidance_scale", self.guidance_scale >= 0, "at least 0"),
-            ("threshold", 0 < self.threshold < 1, "in (0, 1)"),
-            ("corrector", 0 <= self.corrector < math.inf, "finite and at least 0"),
             ("time_grid", self.time_grid in TIME_GRIDS, " or ".join(map(repr, TIME_GRIDS))),
-            ("num_return_sequences", self.num_return_sequences >= 1, "at least 1"),
             ("num_return_sequences", self.num_return_sequences == 1 or self.samples, "1 when nothing is sampled"),
             ("temperature", self.do_sample is not False or self.temperature in (0, 1), "unset under do_sample=False"),
             ("do_sample", not (self.do_sample and self.greedy), "unset or False when `greedy`"),
+            ("order", self.order in ("random", "confidence"), "'random' or 'confidence'"),
+            ("order", self.order == "random" or not self.greedy, "unset when `greedy`"),
         ]:
             if not valid:
                 raise ValueError(f"`{name}` must be {wanted}, got {getattr(self, name)!r}.")
+        if self.order == "confidence" and (
+            self.do_sample or self.temperature not in (0, 1) or self.corrector or self.time_grid != "adaptive"
+        ):
+            raise ValueError(
+                "order='confidence' draws nothing and follows no grid of times, so leave out `do_sample=True`, "
+                "`temperature`, `corrector` and `time_grid`."
+            )
 
     @property
     def samples(self) -> bool:
-        return self.do_sample is not False and not self.greedy
+        return self.do_sample is not False and self.follows_path
 
-    def check_model(self, config: Any, has_drafts: bool, device: torch.device) -> None:
+    @property
+    def follows_path(self) -> bool:
+        return not self.greedy and self.order == "random"
+
+    def check_model(self, config: EditFlowModelConfig, has_drafts: bool, device: torch.device) -> None:
         if self.corrector:
             check_corrector(config, has_drafts, self.greedy)
-        if self.greedy and not config.path.rates_count_edits:
+        if not self.follows_path and not config.path.rates_count_edits:
             raise ValueError(
-                "`greedy` reads a rate as the chance that an edit is pending; on localised paths it is not."
+                "`greedy` and order='confidence' read a rate as the chance that an edit is pending; on localised "
+                "paths it is not."
             )
         if self.generator is not None and self.generator.device.type != device.type:
             raise ValueError(f"`generator` is on {self.generator.device}, and the prompts are on {device}.")

@@ -1,22 +1,29 @@
 """One step of a sample: read the rates, choose the edits, project only the places that need a token, and edit."""
 
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from trl_ext.editflow.paths import BLANK, INSERT, SUBSTITUTE
+from trl_ext.editflow.model_config import EditFlowModelConfig
+from trl_ext.editflow.paths import BLANK, DELETE, INSERT, SUBSTITUTE
 from trl_ext.editflow.sampler.canvas import Canvas
 from trl_ext.editflow.sampler.corrector import overshoot, withdraw
-from trl_ext.editflow.sampler.draws import Draws, force, greedy_edits, random_edits
+from trl_ext.editflow.sampler.draws import Draws, force, greedy_edits, random_edits, surest_edits
 from trl_ext.editflow.sampler.grids import TIME_GRIDS
 from trl_ext.editflow.sampler.options import Options
 from trl_ext.editflow.sampler.reader import Reader
+from trl_ext.editflow.sampler.twins import Runs, merge_tokens, most_insertions
+from trl_ext.editflow.schedules import MAX_TIME
 
 # An unchanged row's rates drift by about the share of the way that it has gone, so reusing them misplaces about that
 # share of its expected edits. That none of many expected edits came is news to the network too.
 MOST_MISPLACED = 0.004
 MOST_EXPECTED = 0.5
+MOST_LOG_RATE = 20  # strong guidance could make a rate infinite
+LEAST_CONFIDENT_RATE = 0.1  # a long text's tiny rates add up to whole edits, of which none is worth making
+
+Place = tuple[Tensor, Tensor, int]  # rows, columns and a kind of edit
 
 
 class Walk:
@@ -29,7 +36,7 @@ class Walk:
 
     def __init__(
         self,
-        config: Any,
+        config: EditFlowModelConfig,
         reader: Reader,
         draws: Draws,
         options: Options,
@@ -61,7 +68,12 @@ class Walk:
         log_rates = self.reader.log_rates(canvas.tokens, self.time.to(self.gone), stale)
         self.gone, self.expected = self.gone.masked_fill(stale, 0), self.expected.masked_fill(stale, 0)
         overdue = canvas.holds(self.config.mask_token_id if steps_left == 1 else None)  # no mask may be left over
-        fired, written = self._choose(log_rates, canvas.permitted & active[:, None, None], overdue, steps_left)
+        permitted = canvas.permitted & active[:, None, None]
+        rates = log_rates.clamp(max=MOST_LOG_RATE).exp().masked_fill(~permitted, 0)
+        runs = Runs(canvas.tokens, canvas.editable)
+        rates[..., DELETE] = runs.merge_deletions(rates[..., SUBSTITUTE], rates[..., DELETE])
+        fired, written = self._choose(rates, overdue, steps_left)
+        fired &= permitted
         fired[..., INSERT] &= canvas.within(self.capacity, fired)
         fired[..., SUBSTITUTE] &= written[..., SUBSTITUTE] != canvas.tokens
         self.changed = fired.flatten(1).any(1)
@@ -69,9 +81,8 @@ class Walk:
             self.canvas = canvas.apply(fired, written)
         return fired, written
 
-    def _choose(self, log_rates: Tensor, permitted: Tensor, overdue: Tensor, steps_left: int) -> tuple[Tensor, Tensor]:
-        path, width = self.config.path, log_rates.shape[1]
-        rates = log_rates.exp().masked_fill(~permitted, 0)
+    def _choose(self, rates: Tensor, overdue: Tensor, steps_left: int) -> tuple[Tensor, Tensor]:
+        path, width = self.config.path, rates.shape[1]
         insertions = rates[..., INSERT] * (self.canvas.lengths < self.capacity)[:, None]
         step = TIME_GRIDS[self.options.time_grid](path, self.time, steps_left, insertions.amax(1).to(self.time))
         if self.options.corrector:
@@ -84,19 +95,48 @@ class Walk:
         due, gaps = chance[:, None] * insertions, 1 + self.canvas.lengths
         self.kept_share *= (gaps + due.clamp(max=1).sum(1)) / (gaps + due.sum(1))
 
-        fired = random_edits(log_rates, chance, self.draws.uniform(width, 3))
-        if back is not None:
-            fired = withdraw(fired, back.to(rates), self.draws.uniform(width, 2))
-        fired = force(fired, log_rates, overdue) & permitted
-        written = torch.full_like(fired, BLANK, dtype=torch.long)
-        for place, logits in self._project(fired):
-            written[place] = self.draws.tokens(logits)
-        return fired, written
+        noise = self.draws.uniform(width, 3 if back is None else 5)
 
-    def _project(self, fired: Tensor) -> list[tuple[tuple[Tensor, Tensor, int], Tensor]]:
-        """The places of the edits that write a token, and their logits, for each kind that has any."""
-        places = {kind: fired[..., kind].nonzero(as_tuple=True) for kind in (SUBSTITUTE, INSERT)}
-        return [((row, at, kind), self.reader.logits(kind, row, at)) for kind, (row, at) in places.items() if len(row)]
+        def drawn(rates: Tensor) -> Tensor:
+            fired = random_edits(rates, chance, noise)
+            return force(fired if back is None else withdraw(fired, back.to(rates), noise[..., 3:]), rates, overdue)
+
+        merged, written = self._upper_bound(rates), torch.full_like(rates, BLANK, dtype=torch.long)
+        for place, rate, probabilities in self._project(rates, drawn(merged)):
+            merged[place], written[place] = rate, self.draws.tokens(probabilities)
+        return drawn(merged), written
+
+    def _growing_runs(self) -> Runs:
+        canvas = self.canvas
+        members = canvas.extendable & ~canvas.holds(self.config.mask_token_id)  # a mask is never written
+        members[:, 0] = False
+        return Runs(canvas.tokens, members)
+
+    def _upper_bound(self, rates: Tensor) -> Tensor:
+        """Merging insertions needs the token head. An edit that does not fire at these higher rates is spared it."""
+        bound = rates.clone()
+        bound[..., INSERT] = most_insertions(self._growing_runs(), rates[..., INSERT])
+        return bound
+
+    def _project(self, rates: Tensor, wanted: Tensor) -> Iterator[tuple[Place, Tensor, Tensor]]:
+        """For the `wanted` substitutions, and then insertions: their places, merged rates and Q."""
+        row, column = wanted[..., SUBSTITUTE].nonzero(as_tuple=True)
+        if len(row):
+            place = (row, column, SUBSTITUTE)
+            yield place, rates[place], self._probabilities(place)
+        runs = self._growing_runs()
+        row, column = (runs.beside(wanted[..., INSERT]) & self.canvas.extendable).nonzero(as_tuple=True)
+        if len(row):
+            probabilities = self._probabilities((row, column, INSERT))
+            token_rates = rates[row, column, INSERT, None] * probabilities
+            merge_tokens(runs, self.canvas.tokens, row, column, token_rates)
+            kept = wanted[row, column, INSERT]  # the other gaps only lent their rates
+            token_rates, rate = token_rates[kept], token_rates.sum(1, keepdim=True)[kept]
+            probabilities = torch.where(rate > 0, token_rates / rate, probabilities[kept])
+            yield (row[kept], column[kept], INSERT), rate[:, 0], probabilities
+
+    def _probabilities(self, place: Place) -> Tensor:
+        return self.draws.probabilities(self.reader.logits(*place))
 
 
 class Revision(Walk):
@@ -106,15 +146,50 @@ class Revision(Walk):
         """Also the rows that a round has left as they were, unless they still hold a mask."""
         return super().finished() | (~self.changed & ~self.canvas.holds(self.config.mask_token_id).any(1))
 
-    def _choose(self, log_rates: Tensor, permitted: Tensor, overdue: Tensor, steps_left: int) -> tuple[Tensor, Tensor]:
+    def _choose(self, rates: Tensor, overdue: Tensor, steps_left: int) -> tuple[Tensor, Tensor]:
         self.time = self.time + 1 / self.options.steps
-        self.expected.fill_(torch.inf)  # the same rates would choose the same edits
 
-        def helpful(confidence: Tensor) -> Tensor:
-            return force(greedy_edits(log_rates, confidence, self.options.threshold), log_rates, overdue) & permitted
+        def helpful(rates: Tensor, confidence: Tensor) -> Tensor:
+            return force(greedy_edits(rates, confidence, self.options.threshold), rates, overdue)
 
         # Until its token is known, an edit is judged as if that token were certain.
-        confidence, written = torch.ones_like(log_rates), torch.full_like(log_rates, BLANK, dtype=torch.long)
-        for place, logits in self._project(helpful(confidence)):
-            confidence[place], written[place] = logits.softmax(-1).max(-1)
-        return helpful(confidence), written
+        merged, confidence, written = self._likeliest(rates, helpful(self._upper_bound(rates), torch.ones_like(rates)))
+        return helpful(merged, confidence), written
+
+    def _likeliest(self, rates: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The merged rates, and the likeliest token's probability and id. An insertion not `wanted` gets rate 0."""
+        self.expected.fill_(torch.inf)  # the same rates would choose the same edits
+        merged, confidence = rates.clone(), torch.ones_like(rates)
+        merged[..., INSERT] = 0
+        written = torch.full_like(rates, BLANK, dtype=torch.long)
+        for place, rate, probabilities in self._project(rates, wanted):
+            merged[place] = rate
+            confidence[place], written[place] = probabilities.max(-1)
+        return merged, confidence, written
+
+    def _probabilities(self, place: Place) -> Tensor:
+        return self.reader.logits(*place).softmax(-1)
+
+
+class SurestFirst(Revision):
+    """Makes the surest edits first, and tells the network the time at which a path has made as many."""
+
+    done: Tensor | int = 0  # each row's edits so far
+
+    def _choose(self, rates: Tensor, overdue: Tensor, steps_left: int) -> tuple[Tensor, Tensor]:
+        wanted = force(torch.zeros_like(rates, dtype=torch.bool), rates, overdue)
+        wanted |= self._upper_bound(rates) >= LEAST_CONFIDENT_RATE
+        merged, confidence, written = self._likeliest(rates, wanted)
+        pending = rates.sum((1, 2))
+        worthwhile = (merged >= LEAST_CONFIDENT_RATE) & (pending >= 0.5)[:, None, None]
+        # Twice an even share, since a gap that lacks several tokens takes only one in a step.
+        fired = force(surest_edits(merged * confidence * worthwhile, 2 * pending / steps_left), rates, overdue)
+
+        made = fired.sum((1, 2))
+        self.done = self.done + made
+        kappa = self.done / (self.done + (pending - made).clamp(min=1e-6))
+        self.time = self.config.path.schedule.inverse(kappa.to(self.time)).clamp(max=MAX_TIME)
+        if steps_left == 1:
+            gaps = 1 + self.canvas.lengths
+            self.kept_share = (gaps + fired[..., INSERT].sum(1)) / (gaps + rates[..., INSERT].sum(1))
+        return fired, written

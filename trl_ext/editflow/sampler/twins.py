@@ -1,0 +1,76 @@
+"""Twins are edits that give the same text: inserting v anywhere in a run of v's, or deleting any token of a run.
+
+The model spreads one pending edit over its twins, as two halves say. Drawn independently, both halves may fire in one
+step, or neither. So the twins' rates are added up, and dealt out again in whole edits: 0.5 and 0.5 become 1 and 0.
+The total rate towards each text stays as it was.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _previous(values: Tensor) -> Tensor:
+    return F.pad(values[:, :-1], (1, 0))
+
+
+def _next(values: Tensor) -> Tensor:
+    return F.pad(values[:, 1:], (0, 1))
+
+
+class Runs:
+    """The runs of equal tokens among the `members` of a canvas. Every tensor has shape (rows, columns)."""
+
+    def __init__(self, tokens: Tensor, members: Tensor) -> None:
+        follows = members & _previous(members) & (tokens == _previous(tokens))
+        column = torch.arange(tokens.shape[1], device=tokens.device)
+        self.members, self.starts = members, members & ~follows
+        self._first = torch.where(follows, 0, column).cummax(1).values  # the column at which each token's run starts
+        self._rank = column - self._first
+
+    def total(self, values: Tensor) -> Tensor:
+        """At each token, the sum over its run."""
+        return torch.zeros_like(values).scatter_add(1, self._first, values).gather(1, self._first)
+
+    def merge_deletions(self, substitute: Tensor, delete: Tensor) -> Tensor:
+        """The deletion rates, moved to the left of each run as far as the substitutions there leave room."""
+        room = torch.maximum(1 - substitute, delete)
+        filled = room.cumsum(1) - room
+        return (self.total(delete) - (filled - filled.gather(1, self._first))).clamp(min=0).minimum(room)
+
+    def merge_insertions(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        """Deal out each gap's rates for a copy of the token on its `left`, and of a run that starts on its `right`.
+
+        A run's gaps are filled from its first token on, and the gap before it last. A gap takes one token in a step,
+        so a run that lacks more copies than it has gaps spreads them evenly, and grows as fast as it can.
+        """
+        copies = self.total(left * self.members + _previous(right) * self.starts)
+        size = self.total(torch.ones_like(left))
+        room = (copies / (size + 1)).clamp(min=1)
+        left = (copies - self._rank * room).clamp(min=0).minimum(room)
+        return left, _next((copies - size * room).clamp(min=0) * self.starts)
+
+    def beside(self, gaps: Tensor) -> Tensor:
+        """These gaps, and all the gaps of the runs that they touch."""
+        touched = self.members & (self.total((gaps | _previous(gaps)).float()) > 0)
+        return gaps | touched | _next(touched)
+
+
+def most_insertions(runs: Runs, rates: Tensor) -> Tensor:
+    """A bound on each gap's merged insertion rate that needs no token head: as if every token were a copy."""
+    left, right = runs.merge_insertions(rates, rates)
+    return rates + left + right
+
+
+def merge_tokens(runs: Runs, tokens: Tensor, row: Tensor, gap: Tensor, token_rates: Tensor) -> None:
+    """Merge, in place, the rates (gaps, vocabulary) of each token in these gaps, which must cover whole runs."""
+    sides = [(runs.members, tokens), (_next(runs.starts), _next(tokens))]
+    entries, rates = [], []
+    for in_run, neighbours in sides:
+        (index,) = in_run[row, gap].nonzero(as_tuple=True)
+        place = (row[index], gap[index])
+        entry = (index, neighbours[place])
+        entries.append((place, entry))
+        rates.append(token_rates.new_zeros(tokens.shape).index_put(place, token_rates[entry]))
+    for (place, entry), merged in zip(entries, runs.merge_insertions(*rates), strict=True):
+        token_rates[entry] = merged[place]
