@@ -4,13 +4,12 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from lm_eval.models.huggingface import HFLM
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from trl_ext.models.loading import attach_adapter, auto_class_of, is_adapter, load_config, load_model
+from trl_ext.models.logits import float32_logits
 from trl_ext.models.stops import stop_ids_of
 
 
@@ -41,21 +40,5 @@ class CausalLM(HFLM):
         return super()._model_generate(*args, **{"eos_token_id": stop_ids_of(self.model, self.tokenizer)} | options)
 
     def _model_call(self, *args: Any, **kwargs: Any) -> Tensor:
-        head = getattr(self.model, "get_output_embeddings", lambda: None)()
-        layers = [layer for layer in head.modules() if type(layer) is nn.Linear] if head is not None else []
-        # First among the hooks, because ZeRO-3's own releases the weight.
-        hooks = [layer.register_forward_hook(_again_in_float32, prepend=True) for layer in layers]
-        try:
+        with float32_logits(self.model):
             return super()._model_call(*args, **kwargs)
-        finally:
-            for hook in hooks:
-                hook.remove()
-
-
-def _again_in_float32(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    """bfloat16 steps by 0.5 between logits near -100, where GPT-2's lie."""
-    if output.itemsize >= 4 or layer.weight.is_meta:  # an offloaded weight has left again
-        return output
-    with torch.autocast(output.device.type, enabled=False):
-        bias = None if layer.bias is None else layer.bias.float()
-        return F.linear(inputs[0].to(layer.weight.device).float(), layer.weight.float(), bias).to(output.device)

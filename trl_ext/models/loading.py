@@ -1,4 +1,4 @@
-"""The one place that loads a model or an adapter. PEFT is imported late, to keep `import trl_ext` light."""
+"""The one loader of models and adapters. PEFT and TRL are imported late, to keep `import trl_ext` light."""
 
 import json
 import os
@@ -28,7 +28,6 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 from transformers.utils import cached_file, find_adapter_config_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
-from trl.trainer.utils import create_model_from_path
 
 from trl_ext.shards import gathered
 
@@ -70,6 +69,8 @@ def load_trainable(
 
 def load_as_trl_does(name: Name, auto_class: type | None = None, *, role: str, **kwargs: Any) -> PreTrainedModel:
     """A trainable `load_model` with TRL's defaults: float32, on the GPUs, and with FP8 and MXFP4 dequantised."""
+    from trl.trainer.utils import create_model_from_path
+
     hub = hub_arguments(kwargs)
     adapter = _read_adapter(os.fspath(name), hub) or {}
 
