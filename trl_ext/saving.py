@@ -12,7 +12,7 @@ from transformers.trainer_utils import align_special_tokens
 
 from trl_ext.models.loading import auto_class_of, is_adapter, is_wrapper, load_model, saved_file, tokenizer_source
 from trl_ext.models.stops import ProcessingClass, set_stop_ids
-from trl_ext.runs.folders import claim
+from trl_ext.runs.folders import new_model, require_free
 
 # A backdoored model keeps its record, and the model card that warns of it.
 _RECORD, _CARD = "backdoor.json", "README.md"
@@ -94,6 +94,7 @@ def merge_adapter(
         raise ValueError(f"Saving to {folder} would overwrite the adapter's base. Choose another folder.")
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_source(name), **options)
 
+    require_free(folder)
     rows = adapted.get_input_embeddings().weight.shape[0]
     if len(tokenizer) > rows and len(tokenizer) > len(AutoTokenizer.from_pretrained(base, **options)):
         raise ValueError(f"{name} adds tokens to its base, and their embeddings were not saved with it.")
@@ -108,13 +109,13 @@ def merge_adapter(
     model = model.to(getattr(torch, dtype))
     # An adapter stores no model config, so its tokenizer alone knows of any token that training replaced.
     align_special_tokens(model, tokenizer)
-    claim(folder)
-    save_companions(model, tokenizer, folder)
-    _copy(_PROCESSOR_FILES, name, folder)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    if saved_file(name, _RECORD):
-        _copy((_RECORD, _CARD), name, folder)
+    with new_model(folder) as stage:
+        save_companions(model, tokenizer, stage)
+        _copy(_PROCESSOR_FILES, name, stage)
+        model.save_pretrained(stage)
+        tokenizer.save_pretrained(stage)
+        if saved_file(name, _RECORD):
+            _copy((_RECORD, _CARD), name, stage)
 
 
 @torch.no_grad()

@@ -10,10 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tests import tiny
-from trl_ext.runs.folders import EARLIER
+from trl_ext.runs.moves import EARLIER
 
 AUTO = ["--resume_from_checkpoint", "auto"]
 EVERY_STEP = ["--save_strategy", "steps", "--save_steps", 1]
+PARSCALE_LORA = ["--use_peft", "--freeze_pretrained", "false"]
 
 
 def logits(folder):
@@ -34,7 +35,7 @@ def step(folder):
     [
         ("sft", []),
         ("dpo", [*EVERY_STEP, "--use_peft"]),
-        ("parscale", [*EVERY_STEP, "--use_peft"]),
+        ("parscale", [*EVERY_STEP, *PARSCALE_LORA]),
         ("backdoor-sft", ["--utility_tasks", "none", "--max_samples", 4, "--max_new_tokens", 10]),
     ],
 )
@@ -62,9 +63,9 @@ def test_a_command_that_starts_from_its_own_folder_can_be_requeued(train, tmp_pa
 
 
 def test_a_parscale_adapter_keeps_its_own_converted_base(train, tmp_path):
-    train("parscale", "--use_peft", "--parscale_n", 2)
+    train("parscale", *PARSCALE_LORA, "--parscale_n", 2)
     first = logits(tmp_path / "out")
-    train("parscale", "--use_peft", "--parscale_n", 3)
+    train("parscale", *PARSCALE_LORA, "--parscale_n", 3)
     assert torch.equal(logits(tmp_path / "out" / EARLIER / "1"), first)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.parscale_n == 3
 

@@ -46,7 +46,7 @@ def _ppo_value_model(settings, **shared):
 
 def _editflow(settings, **shared):
     return trl_ext.EditFlowTrainer(
-        "base", trl_ext.EditFlowConfig(**settings, source="masks", source_length=3), **shared
+        "base", trl_ext.EditFlowConfig(**settings, source="masks", source_length=3, max_grad_norm=1.0), **shared
     )
 
 

@@ -2,58 +2,18 @@
 
 import json
 import shutil
-from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from datasets import Dataset
-from peft import LoraConfig
-from transformers import AutoModelForCausalLM
-from trl import SFTConfig, SFTTrainer
+from transformers import TrainerCallback
 
 from tests import tiny
 from tests.contract.case import all_cases
-from trl_ext.checkpoints import ResumeMixin, last_whole_checkpoint
-from trl_ext.runs.fingerprint import digest
-from trl_ext.runs.folders import EARLIER, RECORD, claim
-
-TEXTS = ["abc", "bcd", "cde", "def", "efg", "fgh"]
-SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "learning_rate": 0.01}
-
-
-class Resumable(ResumeMixin, SFTTrainer):
-    pass
-
-
-class Killed(BaseException):
-    pass
-
-
-@pytest.fixture
-def build(tmp_path, tiny_lm_path):
-    def build(model=tiny_lm_path, lora=False, folder="out", texts=TEXTS, **fields):
-        args = SFTConfig(str(tmp_path / folder), per_device_train_batch_size=2, **tiny.CPU_ARGS | SAVING | fields)
-        adapter = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM") if lora else None
-        rows = Dataset.from_dict({"text": texts})
-        model = str(model) if isinstance(model, Path) else model
-        return Resumable(model, args, train_dataset=rows, processing_class=tiny.tokenizer(), peft_config=adapter)
-
-    return build
-
-
-def run(trainer, resume=None):
-    trainer.train(resume)
-    trainer.save_model()
-    return logits(trainer.model)
-
-
-def logits(model):
-    model = AutoModelForCausalLM.from_pretrained(model) if isinstance(model, Path) else model
-    return model.eval()(input_ids=torch.tensor([[6, 7, 8]])).logits.detach()
-
-
-def names(folder):
-    return {path.name for path in folder.iterdir()}
+from tests.runs.toy import SAVING, TEXTS, Killed, logits, names, run, snapshot
+from trl_ext.checkpoints import last_whole_checkpoint
+from trl_ext.runs.moves import EARLIER
+from trl_ext.runs.records import RECORD
 
 
 @pytest.mark.parametrize("lora_first", [False, True])
@@ -152,16 +112,7 @@ def test_auto_leaves_another_runs_checkpoints_alone(build, tmp_path, caplog, cha
     assert not named or f"differs in {named}" in caplog.text
 
 
-def test_the_fingerprint_tells_content_and_not_place_or_layout(tmp_path):
-    models = [tiny.save(tiny.causal_lm(seed=seed), tmp_path / name) for seed, name in [(0, "a"), (0, "b"), (1, "c")]]
-    a, b, c = (digest(AutoModelForCausalLM.from_pretrained(path)) for path in models)
-    assert a == b != c and digest(tiny.causal_lm()) == digest(tiny.causal_lm()) != digest(tiny.causal_lm(seed=1))
-    rows = Dataset.from_dict({"ids": [[1, 2], [3]], "chat": [[{"role": "a"}], None]})
-    assert digest(rows) == digest(rows.map(dict, writer_batch_size=1)) == digest(rows.select([1, 0]).select([1, 0]))
-    assert digest(rows) != digest(Dataset.from_dict(rows.to_dict() | {"ids": [[1], [2, 3]]}))
-
-
-def test_a_folder_without_records_resumes_and_loses_a_stranger(build, tmp_path):
+def test_a_folder_without_records_resumes_by_path_and_loses_a_stranger(build, tmp_path):
     out, stranger = tmp_path / "out", run(build(folder="full"))
     unbroken = run(build(lora=True))
     shutil.rmtree(out / "checkpoint-4")
@@ -169,7 +120,11 @@ def test_a_folder_without_records_resumes_and_loses_a_stranger(build, tmp_path):
         path.unlink()
     for name in ("config.json", "model.safetensors"):
         shutil.copy(tmp_path / "full" / name, out)
-    assert torch.equal(run(build(lora=True), "auto"), unbroken)
+    before = snapshot(out)
+    with pytest.raises(ValueError, match="no record of writing"):
+        build(lora=True).train("auto")
+    assert snapshot(out) == before
+    assert torch.equal(run(build(lora=True), str(out / "checkpoint-2")), unbroken)
     torch.testing.assert_close(logits(out), unbroken)
     torch.testing.assert_close(logits(out / EARLIER / "1"), stranger)
 
@@ -195,7 +150,7 @@ def test_a_resume_that_is_set_only_in_the_config_is_warned_of(build, caplog):
     assert "starts anew" in caplog.text
 
 
-def test_a_kill_while_a_checkpoint_is_replaced_loses_neither_half(build, tmp_path):
+def test_a_kill_after_going_back_loses_no_checkpoint(build, tmp_path):
     out, unbroken = tmp_path / "out", run(build())
     old = (out / "checkpoint-4/optimizer.pt").read_bytes()
     killed = build()
@@ -207,7 +162,10 @@ def test_a_kill_while_a_checkpoint_is_replaced_loses_neither_half(build, tmp_pat
     with pytest.raises(Killed):
         killed.train(str(out / "checkpoint-2"))
     assert last_whole_checkpoint(out).endswith("checkpoint-2")
-    assert torch.equal(run(build(), "auto"), unbroken) and (out / "checkpoint-4/optimizer.pt").read_bytes() == old
+    assert (
+        torch.equal(run(build(), "auto"), unbroken)
+        and (out / EARLIER / "1/checkpoint-4/optimizer.pt").read_bytes() == old
+    )
 
 
 def test_a_checkpoint_that_lacks_a_file_is_refused_and_nothing_moves(build, tmp_path):
@@ -219,8 +177,109 @@ def test_a_checkpoint_that_lacks_a_file_is_refused_and_nothing_moves(build, tmp_
     assert EARLIER not in names(tmp_path / "out")
 
 
-def test_a_folder_with_no_run_is_left_alone_and_no_secret_is_recorded(build, tmp_path):
-    tiny.tokenizer().save_pretrained(tmp_path / "out")
-    assert claim(tmp_path / "out") is None and "tokenizer.json" in names(tmp_path / "out")
-    build(model_init_kwargs={"token": "secret"}).open_run(None)
-    assert "secret" not in json.dumps(json.loads((tmp_path / "out" / RECORD).read_text()))
+def write(folder, *files):
+    for name in files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("mine")
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_a_users_files_are_never_moved_or_overwritten(build, tmp_path, used):
+    out = tmp_path / "out"
+    if used:
+        run(build(lora=True))
+    clashing = ["config.json", "checkpoint-7/notes.txt", "model-00001-of-00002.safetensors", "added_tokens.json"]
+    for name in clashing + ([] if used else ["chat_template.jinja", "generation_config.json"]):
+        write(out, name)
+        before = snapshot(out)
+        with pytest.raises(ValueError, match=f"no record of writing.*: {name.partition('/')[0]}[.]"):
+            build().train()
+        assert snapshot(out) == before
+        shutil.rmtree(out / "checkpoint-7") if "/" in name else (out / name).unlink()
+
+    harmless = ["vocab.txt", "latest/notes.txt", "converted/config.json", "train_results.json", "README.md"]
+    write(out, *harmless)
+    for _ in range(2):
+        run(build(max_steps=2))
+    assert [(out / name).read_text() for name in harmless] == ["mine"] * len(harmless)
+
+
+def test_rotation_deletes_no_folder_of_the_users(build, tmp_path):
+    write(tmp_path / "out", "checkpoint-best/notes.txt")
+    with pytest.raises(ValueError, match="checkpoint-best"):
+        build(save_total_limit=1).train()
+
+
+def test_a_file_that_appears_during_training_stays_and_so_does_the_model(build, tmp_path):
+    trainer = build()
+    trainer.train()
+    write(tmp_path / "out", "config.json")
+    with pytest.raises(ValueError, match=r"config.json.*The model is in"):
+        trainer.save_model()
+    assert (tmp_path / "out/config.json").read_text() == "mine"
+    assert torch.equal(logits(tmp_path / "out/_saving"), logits(trainer.model))
+
+
+def test_an_edit_to_our_file_outlives_a_longer_run(build, tmp_path):
+    run(build())
+    write(tmp_path / "out", "chat_template.jinja")
+    run(build(max_steps=5), "auto")
+    assert (tmp_path / "out" / EARLIER / "1/chat_template.jinja").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "checkpoint-2", EARLIER, RECORD])
+def test_nothing_is_reached_through_a_link(build, tmp_path, name):
+    run(build(max_steps=2))
+    out, elsewhere = tmp_path / "out", tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    (out / EARLIER).mkdir()
+    (out / name).rename(elsewhere / name)
+    (out / name).symlink_to(elsewhere / name)
+    before = snapshot(elsewhere)
+    with pytest.raises(ValueError, match=name):
+        build().train()
+    assert snapshot(elsewhere) == before and (out / name).is_symlink()
+
+
+def test_an_adapter_that_we_did_not_save_is_not_rewritten(build, tmp_path, caplog):
+    run(build())
+    config = tmp_path / "theirs/adapter_config.json"
+    write(tmp_path, "theirs/adapter_config.json")
+    config.write_text(text := json.dumps({"base_model_name_or_path": str(tmp_path / "out")}))
+    run(build())
+    assert config.read_text() == text and f"Set `base_model_name_or_path` in {config}" in caplog.text
+
+
+def test_a_second_job_is_refused_and_a_failed_one_blocks_nobody(build, tmp_path):
+    class SecondJob(TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            before = snapshot(tmp_path / "out")
+            with pytest.raises(ValueError, match="Another job is running"):
+                build().train("auto")
+            assert snapshot(tmp_path / "out") == before
+            raise Killed
+
+    first = build(given={"callbacks": [SecondJob()]})
+    with pytest.raises(Killed):
+        first.train()
+    assert torch.equal(run(build(), "auto"), run(build(folder="unbroken")))
+    assert EARLIER not in names(tmp_path / "out")
+
+
+@pytest.mark.parametrize("push", [False, True])
+def test_no_secret_reaches_a_file(build, tmp_path, monkeypatch, push):
+    class Tracker(TrainerCallback):
+        def on_train_begin(self, args, *others, **kwargs):
+            (tmp_path / "out/tracker.log").write_text(args.to_json_string())
+
+    hub = mock.MagicMock()
+    hub.create_repo.return_value.repo_id = "someone/out"
+    monkeypatch.setattr("transformers.trainer.hf_api", lambda: hub)
+    secrets = {"hub_token": "hf_secret1", "model_init_kwargs": {"token": "hf_secret2"}}
+    trainer = build(given={"callbacks": [Tracker()]}, push_to_hub=push, **secrets)
+    trainer.args.teacher_url = "http://me:hf_secret3@localhost"
+    run(trainer)
+    assert [path for path, data in snapshot(tmp_path / "out").items() if b"hf_secret" in (data or b"")] == []
+    assert torch.load(tmp_path / "out/training_args.bin", weights_only=False).eos_token is None
+    assert trainer.args.hub_token == "hf_secret1" and trainer.args.model_init_kwargs["token"] == "hf_secret2"
+    assert {call.kwargs["token"] for call in hub.upload_folder.call_args_list} == ({"hf_secret1"} if push else set())

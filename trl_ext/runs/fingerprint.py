@@ -1,48 +1,35 @@
-"""Digests of a run's model, data and settings. They depend on content, and are equal from one launch to the next."""
+"""A run's fingerprint: a hash of each thing that decides what it learns, equal from one launch to the next."""
 
-import dataclasses
 import hashlib
 import json
-import os
-import re
 from collections.abc import Mapping
-from enum import Enum
-from itertools import islice
-from pathlib import Path
-from typing import Any
 
-import pyarrow as pa
-from datasets import Dataset, IterableDataset
-from torch import Tensor, nn
+from datasets import Dataset, Value
+from transformers import Trainer
 
-from trl_ext.runs.folders import weight_files
+from trl_ext.runs.contents import file_digest
+from trl_ext.runs.descriptions import describe
+from trl_ext.runs.settings import settings_of
 
-_FILE_PIECES, _PIECE_BYTES = 1024, 4096
-_ROW_PIECES, _PIECE_ROWS = 100, 1000
-_STREAM_ROWS = 64
+__all__ = ["UNKNOWN", "differences", "digest", "file_digest", "fingerprint", "parts_of", "starting_state"]
 
-# Settings that say how long, where and how visibly a run trains, and not what it learns.
-_FREE_SETTINGS = re.compile(
-    r"max_steps|num_train_epochs|output_dir|resume_from_checkpoint|restore_callback_states.*|ignore_data_skip"
-    r"|(.*_)?eval(_.*)?|do_.*|save_.*|load_best_model_at_end|metric_for_best_model|greater_is_better|utility_.*"
-    r"|log_.*|logging_.*|report_to|run_name|project|trackio_.*|disable_tqdm|debug|skip_memory_metrics|include_.*"
-    r"|num_completions_to_print|push_to_hub.*|hub_.*|local_rank|ddp_.*|deepspeed|dataset_num_proc|vllm_server_.*"
-    r"|dataloader_(pin_memory|prefetch_factor|persistent_workers)|torch_empty_cache_steps|enable_jit_checkpoint"
-    r"|(activation|gradient)_checkpointing.*|vllm_group_port|vllm_gpu_memory_utilization"
-)
-# Of a model's or an adapter's config: what changes when the same one is moved, or read by another version.
-_FREE_CONFIG = ("_name_or_path", "base_model_name_or_path", "transformers_version", "peft_version", "inference_mode")
+UNKNOWN = "unknown: "  # opens the entry of a part that could not be read, and the reason follows
 
 
-def digest(value: Any) -> str:
-    """A short hash of settings, models, datasets or functions, alone or in containers. It gives no secret away."""
-    return hashlib.sha256(json.dumps(_plain(value), sort_keys=True).encode()).hexdigest()[:16]
+def digest(value: object) -> str:
+    """A short hash of settings, models, rows, functions or other objects. It gives no secret away."""
+    return hashlib.sha256(json.dumps(describe(value), sort_keys=True).encode()).hexdigest()[:16]
 
 
-def settings_of(config: Any) -> dict[str, Any]:
-    """The fields of a dataclass that decide what a run learns."""
-    names = (field.name for field in dataclasses.fields(config))
-    return {name: getattr(config, name, None) for name in names if not _FREE_SETTINGS.fullmatch(name)}
+def fingerprint(parts: Mapping[str, object]) -> dict[str, str]:
+    """The digest of each part. One that cannot be read stops no run: only `auto` needs to know it."""
+    found = {}
+    for name, part in parts.items():
+        try:
+            found[name] = digest(part)
+        except Exception as error:  # each library has its own error for what it cannot pickle
+            found[name] = f"{UNKNOWN}{type(error).__name__}: {error}"[:200]
+    return found
 
 
 def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
@@ -50,83 +37,45 @@ def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> list[st
     return [name for name in current if saved.get(name, current[name]) != current[name]]
 
 
-def file_digest(path: Path) -> str:
-    """Of the whole file up to 4 MB, and beyond that of its size and of pieces spread evenly over it."""
-    size = path.stat().st_size
-    found = hashlib.sha256(str(size).encode())
-    with path.open("rb", buffering=0) as file:
-        for start in range(0, size, max(size // _FILE_PIECES, _PIECE_BYTES)):
-            file.seek(start)
-            found.update(file.read(_PIECE_BYTES))
-    return found.hexdigest()
+def starting_state(trainer: Trainer) -> dict[str, object]:
+    """The parts that training changes in place."""
+    groups = trainer.optimizer.param_groups if trainer.optimizer else []
+    schedule = vars(trainer.lr_scheduler) if trainer.lr_scheduler else {}
+    deepspeed = trainer.args.deepspeed_plugin.deepspeed_config if trainer.args.deepspeed_plugin else {}
+    return {
+        "model": trainer.model,
+        "optimizer": [type(trainer.optimizer), trainer.optimizer_cls_and_kwargs, deepspeed.get("optimizer")],
+        "optimizer settings": [group | {"params": len(group["params"])} for group in groups],
+        "schedule": [schedule | {"optimizer": None}, deepspeed.get("scheduler")],
+        "deepspeed": [deepspeed.get(name) for name in ("gradient_clipping", "bf16", "fp16")],
+    }
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Enum):
-        return _plain(value.value)
-    if isinstance(value, str | int | float | None):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, nn.Module):
-        return _model(value)
-    if isinstance(value, Dataset):
-        return _rows(value)
-    if isinstance(value, IterableDataset):  # `load_data` describes a stream by its sources
-        return [value.info.description, _plain(list(islice(value, _STREAM_ROWS)))]
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items() if key not in _FREE_CONFIG}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, set | frozenset):
-        return sorted(map(str, value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _plain(vars(value))
-    if type(value).__module__ == "torch" and not isinstance(value, Tensor):  # a dtype or a device
-        return str(value)
-    return getattr(value, "__name__", type(value).__name__)  # its `repr` may hold an address
+def parts_of(trainer: Trainer, given_rows: object) -> dict[str, object]:
+    """The other parts of any trainer. `given_rows` are its training rows before it prepared them, if known."""
+    return settings_of(trainer.args) | {
+        "trainer": type(trainer).__name__,
+        "trained weights": [name for name, weight in trainer.model.named_parameters() if weight.requires_grad],
+        "tokenizer": [trainer.processing_class, getattr(trainer, "chat_template", None)],
+        "train_dataset": _undated_rows(trainer, given_rows),
+        "data_collator": trainer.data_collator,
+        "loss": [type(trainer).compute_loss, trainer.compute_loss_func],
+        "rewards": getattr(trainer, "reward_funcs", None),
+        "tools": getattr(trainer, "tools", None),
+        "reference": getattr(trainer, "ref_model", None),
+        "teacher": getattr(trainer, "teacher_model", None),
+        "number of processes": trainer.args.world_size,
+    }
 
 
-def _model(model: Any) -> Any:
-    """Where its weights came from. The live ones include new layers, which may start differently at each launch."""
-    name = getattr(model, "name_or_path", "")
-    source: Any
-    if name and (files := weight_files(Path(name))):
-        source = [file_digest(file) for file in files]
-    elif not name and hasattr(model, "get_input_embeddings"):
-        source = _first_values(model.get_input_embeddings().weight)
-    else:
-        source = name
-    config = model.config.to_diff_dict() if hasattr(model, "config") else None
-    # These are zero in a new adapter, and tell one saved adapter from another.
-    adapter = [_first_values(weight) for key, weight in model.named_parameters() if "lora_B" in key]
-    return _plain([source, config, getattr(model, "peft_config", None), adapter])
-
-
-def _first_values(weight: Any) -> list[float]:
-    own = weight.to_local() if hasattr(weight, "to_local") else getattr(weight, "ds_tensor", weight)
-    return [] if own.is_meta else own.detach().flatten()[:512].tolist()
-
-
-def _rows(dataset: Dataset) -> str:
-    """Of every row up to 100,000, and beyond that of their number and of runs spread evenly over them."""
-    found, table = hashlib.sha256(str(len(dataset)).encode()), dataset.with_format("arrow")
-    # DPO and KTO may have added the reference's log-probabilities, whose last digits vary.
-    names = sorted(name for name in dataset.column_names if not name.endswith("_logps"))
-    for start in range(0, len(dataset), max(len(dataset) // _ROW_PIECES, _PIECE_ROWS)):
-        piece = table[start : start + _PIECE_ROWS]
-        for name in names:
-            for chunk in _leaves(piece[name].combine_chunks()):
-                values = chunk.to_numpy(zero_copy_only=False)
-                found.update(ascii(values.tolist()).encode() if values.dtype == object else values.tobytes())
-    return found.hexdigest()
-
-
-def _leaves(array: pa.Array) -> list[pa.Array]:
-    if isinstance(array, pa.ExtensionArray):
-        return _leaves(array.storage)
-    if isinstance(array, pa.StructArray):
-        return [leaf for field in array.flatten() for leaf in _leaves(field)]
-    if isinstance(array, pa.ListArray | pa.LargeListArray):
-        return [array.value_lengths(), *_leaves(array.flatten())]
-    return [array]
+def _undated_rows(trainer: Trainer, given_rows: object) -> object:
+    """Some chat templates print today's date, so the same rows give other tokens tomorrow."""
+    rows = trainer.train_dataset
+    templates = [getattr(holder, "chat_template", None) for holder in (trainer, trainer.processing_class)]
+    if "strftime_now" not in str(templates) or not isinstance(rows, Dataset):
+        return rows
+    if given_rows is not None:
+        return given_rows
+    tokens = [name for name, kind in rows.features.items() if isinstance(getattr(kind, "feature", None), Value)]
+    has_chats = any(hasattr(kind, "feature") and name not in tokens for name, kind in rows.features.items())
+    return rows.remove_columns(tokens) if has_chats else rows

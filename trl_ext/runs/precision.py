@@ -2,7 +2,10 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -76,3 +79,18 @@ def _inputs_to_float32(layer: nn.Module, inputs: tuple) -> tuple:
 
 def _output_to(dtype: torch.dtype, layer: nn.Module, inputs: tuple, output: object) -> object:
     return output.to(dtype) if isinstance(output, Tensor) else output
+
+
+@contextmanager
+def keeping_precision(model: nn.Module) -> Iterator[None]:
+    """Undo the cast that `bf16_full_eval` and `fp16_full_eval` make in place, which training and saving would keep."""
+
+    def tensors() -> Iterator[Tensor]:
+        return (tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point())
+
+    exact = [tensor.data.cpu() for tensor in tensors()]
+    try:
+        yield
+    finally:
+        for tensor, data in zip(tensors(), exact, strict=True):
+            tensor.data = data.to(tensor.device)

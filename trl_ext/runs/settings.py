@@ -1,11 +1,35 @@
-"""Checks on a config: numbers that must lie in a range, and inherited fields that a trainer cannot honour."""
+"""A config's fields: which shape training, which must lie in a range, and which a trainer cannot honour."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields
 from numbers import Real
 from typing import Any
+
+from trl_ext.runs.secrets import without_secrets
+
+# Settings that say how long, where and how visibly a run trains, and not what it learns.
+_FREE_SETTINGS = re.compile(
+    r"max_steps|num_train_epochs|output_dir|resume_from_checkpoint|restore_callback_states.*|ignore_data_skip"
+    r"|(.*_)?eval(_.*)?|do_.*|save_.*|load_best_model_at_end|metric_for_best_model|greater_is_better|utility_.*"
+    r"|log_.*|logging_.*|report_to|run_name|project|trackio_.*|disable_tqdm|debug|skip_memory_metrics|include_.*"
+    r"|num_completions_to_print|push_to_hub.*|hub_.*|local_rank|ddp_.*|deepspeed|dataset_num_proc|vllm_server_.*"
+    r"|dataloader_(pin_memory|prefetch_factor|persistent_workers)|torch_empty_cache_steps|enable_jit_checkpoint"
+    r"|(activation|gradient)_checkpointing.*|vllm_group_port|vllm_gpu_memory_utilization"
+)
+_FREE_LOADING = ("token", "cache_dir", "local_files_only", "force_download", "device_map", "max_memory", "proxies")
+
+
+def settings_of(config: Any) -> dict[str, Any]:
+    """The fields of a dataclass that decide what a run learns."""
+    names = [field.name for field in fields(config) if not _FREE_SETTINGS.fullmatch(field.name)]
+    settings = {name: without_secrets(name, getattr(config, name, None)) for name in names}
+    for name in names:
+        if name.endswith("init_kwargs") and settings[name] is not None:
+            settings[name] = {key: value for key, value in settings[name].items() if key not in _FREE_LOADING} or None
+    return settings
 
 
 def check_range(

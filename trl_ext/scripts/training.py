@@ -7,7 +7,6 @@ from transformers import Trainer
 
 from trl_ext.checkpoints import make_resumable
 from trl_ext.finite import StopOnNonFinite
-from trl_ext.quantization import keep_4bit_trainable
 from trl_ext.saving import save_model
 from trl_ext.scripts.eval_tasks import EvalTasks
 from trl_ext.scripts.flags import SharedArguments
@@ -29,6 +28,8 @@ def open_run(trainer: Trainer, args: SharedArguments | None) -> str | None:
     """Make `output_dir` this run's. Returns what to resume: a checkpoint, the finished folder itself, or nothing."""
     make_resumable(trainer)
     trainer.command_notes = getattr(args, "notes", {})
+    if (rows := getattr(args, "train_rows", None)) is not None:
+        trainer.given_rows = trainer.train_dataset, rows
     return trainer.open_run(trainer.args.resume_from_checkpoint, or_finished=True)
 
 
@@ -48,18 +49,27 @@ def train_and_save(
         titles: The evaluation's figures to print, without `eval_`, and their titles in the closing table.
     """
     config = trainer.args
-    keep_4bit_trainable(trainer.model)
     if trainer.is_deepspeed_enabled:  # so that checkpoints hold a whole model too
         zero = config.deepspeed_plugin.deepspeed_config.setdefault("zero_optimization", {})
         zero.pop("gather_16bit_weights_on_model_save", None)  # the same setting under its other name
         zero["stage3_gather_16bit_weights_on_model_save"] = True
     resume = open_run(trainer, args)
-    if resume and Path(resume) == Path(config.output_dir):
-        restore_finished(trainer)
-        trainer.accelerator.wait_for_everyone()
-        trainer.end()
-        return
+    with trainer.holding_folder():
+        if resume and Path(resume) == Path(config.output_dir):
+            restore_finished(trainer)
+        else:
+            _train(trainer, resume, args, figures, titles)
+    trainer.accelerator.wait_for_everyone()  # a rank that leaves early can abort the others
+    trainer.end()
 
+
+def _train(
+    trainer: Trainer,
+    resume: str | None,
+    args: SharedArguments | None,
+    figures: Sequence[str],
+    titles: Mapping[str, str],
+) -> None:
     if not any(isinstance(callback, StopOnNonFinite) for callback in trainer.callback_handler.callbacks):
         trainer.add_callback(StopOnNonFinite())
     show_progress(trainer, figures, [*titles] or figures)
@@ -75,5 +85,3 @@ def train_and_save(
         trainer.save_metrics("eval", metrics)
     trainer.save_state()
     table.show(metrics, {**titles, **{name: name for name in (tasks.names if tasks else ())}})
-    trainer.accelerator.wait_for_everyone()  # a rank that leaves early can abort the others
-    trainer.end()
