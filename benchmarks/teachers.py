@@ -41,7 +41,7 @@ def kinds(bench: Bench) -> None:
         for name, contender in contenders.items():
             bench.compare(name, contender.train, {"a local teacher": plain.train}, {})
 
-    completions, teacher = aligning._sample(list(rows)).completion_ids, aligning._teacher
+    completions, teacher = aligning._roll_out(list(rows))[0].completion_ids, aligning._teacher
     aligned, step = (
         statistics.median(bench.time(run) for _ in range(bench.repeats))
         for run in (lambda: list(map(teacher._align_completion, completions)), aligning.train)

@@ -37,7 +37,7 @@ class NaiveMiniLLM:
         self.advantages = naive.whitened(returns) if args.whiten_advantages else returns
 
     def cut(self, logits):
-        return naive.truncated(logits, self.args.top_k, self.args.top_p)
+        return naive.truncated(logits, self.args.top_k, self.args.top_p, self.args.min_p)
 
     def exact(self, student, teacher, completions):
         costs = (student.softmax(1) * (student.log_softmax(1) - teacher.log_softmax(1))).sum(1)
@@ -56,7 +56,8 @@ class NaiveMiniLLM:
         ratio = naive.picked(student, self.rollouts[1], args.temperature).exp() / self.old_q
         ratio = ratio if args.long_term == "exact" else self.weights * ratio
         loss = args.rkl_advantage * naive.surrogate(ratio, self.advantages, args.epsilon)
-        loss += args.single_step_decomposition * naive.kl(student / args.kd_temperature, teacher / args.kd_temperature)
+        q, p, share = student / args.kd_temperature, teacher / args.kd_temperature, args.forward_kl_weight
+        loss += args.single_step_decomposition * ((1 - share) * naive.kl(q, p) + share * naive.kl(p, q))
         if corpus_blocks:
             tails = [block[1:] for block in corpus_blocks]
             student, teacher = self.logits([block[:1] for block in corpus_blocks], tails)

@@ -1,4 +1,4 @@
-"""Both ways of computing the KL, against dense logits. TRL's kernel is the one that CUDA uses."""
+"""The KLs, computed in chunks, against dense logits."""
 
 import pytest
 import torch
@@ -8,15 +8,19 @@ from torch.testing import assert_close
 
 from tests.minillm.test_trainer import assert_matches_reference
 from trl_ext.minillm import divergence
+from trl_ext.models import heads
 from trl_ext.models.heads import Head
 
 CORPUS = {"lm_dataset": Dataset.from_dict({"text": ["abc", "defg"]}), "lm_max_length": 6, "lm_batch_size": 2}
 
 
-@pytest.fixture(params=[(), ("cpu",)], ids=["chunks", "trl-kernel"], autouse=True)
-def each_way(request, monkeypatch):
-    monkeypatch.setattr(divergence, "KERNEL_DEVICES", request.param)
-    monkeypatch.setattr(divergence, "LOGITS_PER_CHUNK", 40)
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setitem(heads.LOGITS_PER_CHUNK, "cpu", 40)
+
+
+def compare(student, states, teacher, teacher_states, targets, settings):
+    return divergence.compare_logits(student, states, lambda at: teacher.logits(teacher_states[at]), targets, settings)
 
 
 def dense_logits(head, states):
@@ -24,11 +28,11 @@ def dense_logits(head, states):
     return logits if head.softcap is None else head.softcap * (logits / head.softcap).tanh()
 
 
-@pytest.mark.parametrize("reverse", [True, False], ids=["reverse", "forward"])
+@pytest.mark.parametrize("on_corpus", [False, True])
 @pytest.mark.parametrize(("temperature", "kl_temperature"), [(1.0, 1.0), (0.7, 2.0)])
 @pytest.mark.parametrize("plain", [True, False], ids=["plain", "bias-scale-softcap"])
 @pytest.mark.parametrize("stops", [1, 3])
-def test_values_and_gradients_match_dense_logits(reverse, temperature, kl_temperature, plain, stops):
+def test_values_and_gradients_match_dense_logits(on_corpus, temperature, kl_temperature, plain, stops):
     torch.manual_seed(0)
     student, teacher = (
         Head(torch.randn(11, width, requires_grad=True), None, 1.0, None)
@@ -38,9 +42,10 @@ def test_values_and_gradients_match_dense_logits(reverse, temperature, kl_temper
     )
     states, teacher_states = torch.randn(8, 4, requires_grad=True), torch.randn(8, 6)
     targets = torch.tensor([0, 1, 2, 3, 5, 8, 9, 10])
-    question = divergence.Question(range(stops), temperature, kl_temperature, reverse)
-    found = divergence.compare_heads(student, states, teacher, teacher_states, targets, question)
-    actual = found.student_logps, found.kl, found.entropy, found.teacher_logps
+    settings = divergence.KLSettings(range(stops), temperature, kl_temperature, on_corpus)
+    found = compare(student, states, teacher, teacher_states, targets, settings)
+    actual = found.student_logps, found.reverse_kl, found.forward_kl, found.entropy
+    actual += found.teacher_logps, found.teacher_entropy
 
     def pooled(logits, count):
         probabilities = logits.softmax(1)
@@ -48,26 +53,50 @@ def test_values_and_gradients_match_dense_logits(reverse, temperature, kl_temper
 
     both = dense_logits(student, states), dense_logits(teacher, teacher_states)
     q, p = (pooled(each / kl_temperature, stops) for each in both)
-    count = stops if reverse else 1  # a corpus is scored as it is written
+    count = 1 if on_corpus else stops  # a corpus is scored as it is written
     logps, teacher_logps = (
         pooled(each / temperature, count).log_prob((targets - count + 1).clamp(min=0)) for each in both
     )
-    expected = logps, kl_divergence(*((q, p) if reverse else (p, q))), q.entropy(), teacher_logps
+    expected = logps, kl_divergence(q, p), kl_divergence(p, q), q.entropy(), teacher_logps, p.entropy()
     assert_close(actual, expected)
 
-    trained, upstream = [states, student.weight, *([] if plain else [student.bias])], list(torch.randn(2, 8))
+    trained, upstream = [states, student.weight, *([] if plain else [student.bias])], list(torch.randn(4, 8))
     *gradients, teacher_gradient = torch.autograd.grad(
-        actual[:2], [*trained, teacher.weight], upstream, allow_unused=True
+        actual[:4], [*trained, teacher.weight], upstream, allow_unused=True
     )
-    assert_close(gradients, torch.autograd.grad(expected[:2], trained, upstream))
+    assert_close(gradients, torch.autograd.grad(expected[:4], trained, upstream))
     assert teacher_gradient is None
+
+
+@pytest.mark.parametrize("softcap", [None, 300.0])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_tensor_cores_keep_the_precision_of_logits_near_minus_100(device, softcap):
+    """As in GPT-2, a huge state meets a column that all rows nearly share. A CPU rounds the inputs as a GPU does."""
+    weights = [0.1 * torch.randn(50, 16, device=device) for _ in range(2)]
+    states = torch.randn(64, 16, device=device)
+    states[:, 0] = 200
+    for weight in weights:
+        weight[:, 0] = 0.01 * weight[:, 0] - 0.5
+    targets = torch.randint(50, (64,), device=device)
+
+    def figures(half, weights=weights):
+        own, weight = states.clone().requires_grad_(), weights[0].clone().requires_grad_()
+        student, teacher = (Head(each, None, 1.0, softcap, half) for each in (weight, weights[1]))
+        kl = compare(student, own, teacher, states, targets, divergence.KLSettings()).reverse_kl.mean()
+        return kl, *torch.autograd.grad(kl, [own, weight])
+
+    exact, centred = figures(None), figures(torch.bfloat16)
+    plainly_rounded = figures(None, [weight.bfloat16().float() for weight in weights])
+    assert (centred[0] - exact[0]).abs() < 2e-4 < 1e-3 < (plainly_rounded[0] - exact[0]).abs()
+    for found, expected in zip(centred[1:], exact[1:], strict=True):
+        assert (found - expected).norm() < 0.01 * expected.norm()
 
 
 def test_two_stop_tokens_are_one_action():
     q, p = (Head(torch.zeros(3, 1), torch.tensor(logits)) for logits in ([0.0, 0.0, -50.0], [0.0, -50.0, 0.0]))
     states, targets = torch.zeros(2, 1), torch.tensor([1, 2])
-    found = divergence.compare_heads(q, states, p, states, targets, divergence.Question([1, 2]))
-    assert_close(found.kl, torch.zeros(2))
+    found = compare(q, states, p, states, targets, divergence.KLSettings([1, 2]))
+    assert_close(found.reverse_kl, torch.zeros(2))
     assert_close(torch.stack([found.student_logps, found.teacher_logps]).exp(), torch.full((2, 2), 0.5))
 
 

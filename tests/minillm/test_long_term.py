@@ -11,7 +11,8 @@ from torch.testing import assert_close
 from transformers import HfArgumentParser
 
 from tests import tiny
-from trl_ext import MiniLLMConfig
+from tests.rollout import toy
+from trl_ext import MiniLLMConfig, MiniLLMTrainer
 from trl_ext.minillm.loss import centre_by_position, later_savings
 
 
@@ -68,19 +69,36 @@ def test_the_default_is_exact_and_survives_a_copy():
     config = MiniLLMConfig(**tiny.CPU_ARGS, gamma=0.9)
     assert (config.long_term, config.gamma, config.reward_scale) == ("exact", 0.9, None)
     assert dataclasses.replace(config, seed=1, generation_batch_size=None).long_term == "exact"
-    for change in ({"long_term": "sampled"}, {"reward_scale": 1.0}):
-        copy = dataclasses.replace(config, generation_batch_size=None, **change)
-        assert (copy.long_term, copy.gamma, copy.teacher_mixed_alpha, copy.num_iterations) == ("sampled", 0.9, 0.2, 4)
     assert yaml.safe_load(yaml.safe_dump(config.to_dict()))["num_iterations"] == 2
     with pytest.raises(ValueError, match="'exact' or 'sampled'"):
         MiniLLMConfig(**tiny.CPU_ARGS, long_term="Exact")
 
 
+def test_a_value_from_another_config_is_a_plain_one():
+    paper = MiniLLMConfig(**tiny.CPU_ARGS, long_term="sampled")
+    config = MiniLLMConfig(**tiny.CPU_ARGS, gamma=paper.gamma, num_iterations=paper.num_iterations)
+    assert (config.long_term, config.gamma, config.num_iterations) == ("exact", 0.95, 4)
+    assert (type(config.gamma), type(paper.long_term)) == (float, str)
+
+
 def test_a_field_that_is_set_later_also_selects(build):
     args = build().args
     args.reward_clip = 5.0
-    args.fill_defaults()
+    rows = {"train_dataset": toy.prompts(), "processing_class": tiny.tokenizer()}
+    args = MiniLLMTrainer(tiny.causal_lm(), toy.sharp_teacher(), args=args, **rows).args
     assert (args.long_term, args.gamma, args.reward_clip) == ("sampled", 0.95, 5.0)
+
+
+@pytest.mark.parametrize("term", ["exact", "sampled"])
+def test_a_finished_folder_resumes_with_its_own_term(build, tmp_path, term):
+    first = build(long_term=term)
+    first.train()
+    first.save_model()
+    first.save_state()
+    resumed = build(max_steps=2)
+    resumed.train(str(tmp_path))
+    for name in ("long_term", "gamma", "teacher_mixed_alpha", "num_iterations"):
+        assert getattr(resumed.args, name) == getattr(first.args, name)
 
 
 @pytest.mark.parametrize("saved", ["exact", "sampled", "before there was a choice"])

@@ -6,7 +6,8 @@ from torch.testing import assert_close
 
 from trl_ext.evaluation.text import exact_match, references_of, rouge_l
 from trl_ext.minillm import divergence
-from trl_ext.minillm.loss import corpus_loss, mixture_logps, returns, token_rewards
+from trl_ext.minillm.loss import corpus_loss, mixture_logps, returns, single_step_loss, token_rewards
+from trl_ext.models import heads
 from trl_ext.models.heads import Head
 
 
@@ -27,20 +28,25 @@ def test_importance_weights(alpha, weights):
     assert (student - mixture_logps(teacher, student, alpha)).exp().tolist() == pytest.approx(weights, rel=1e-5)
 
 
+def test_the_single_step_term_mixes_the_two_kls():
+    assert single_step_loss(torch.tensor([4.0]), torch.tensor([8.0]), forward_weight=0.25).tolist() == [5]
+
+
 def test_corpus_loss():
     assert corpus_loss(torch.tensor([4.0]), torch.tensor([8.0]), kd_ratio=0.25).tolist() == [5]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_both_divergences_by_hand(device, monkeypatch):
-    monkeypatch.setattr(divergence, "LOGITS_PER_CHUNK", 4)  # two chunks
+    monkeypatch.setattr(heads, "LOGITS_PER_CHUNK", {"cpu": 4, "accelerator": 4})  # two chunks
     student, teacher = (
         Head(torch.tensor(p, device=device).log(), None, 1.0, None) for p in ([[0.5], [0.5]], [[0.9], [0.1]])
     )
     states = torch.ones(3, 1, device=device)
-    pair = student, states, teacher, states, torch.tensor([0, 1, 0], device=device)
-    logps, _, reverse, entropy = divergence.compare_heads(*pair, divergence.Question())
-    forward = divergence.compare_heads(*pair, divergence.Question(reverse=False)).kl
+    targets, settings = torch.tensor([0, 1, 0], device=device), divergence.KLSettings()
+    found = divergence.compare_logits(student, states, lambda rows: teacher.logits(states[rows]), targets, settings)
+    logps, _, reverse, forward, entropy, teacher_entropy = found
+    assert teacher_entropy.tolist() == pytest.approx([-0.9 * math.log(0.9) - 0.1 * math.log(0.1)] * 3)
     assert logps.tolist() == pytest.approx([math.log(0.5)] * 3)
     assert entropy.tolist() == pytest.approx([math.log(2)] * 3)
     assert reverse.tolist() == pytest.approx([0.5 * math.log(5 / 9) + 0.5 * math.log(5)] * 3, rel=1e-5)

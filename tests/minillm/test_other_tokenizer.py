@@ -120,9 +120,8 @@ def test_log_ratios_sum_to_the_sequences_until_odd_spellings_are_capped(build, n
     texts = [b"".join(pieces[i] for i in torch.randint(len(pieces), (6,))) for _ in range(8)]
     # Byte by byte, which the student's tokenizer would often not do.
     trainer = build(**options, rollout_func=answering(lambda i: [student.ids[bytes([byte])] for byte in texts[i]]))
-    rollouts = trainer._sample([{"prompt": prompt} for prompt in toy.PROMPTS])
-    trainer._read(rollouts)
-    drawn = trainer._compare_stored(rollouts.sequences, trainer._policy.states_of(rollouts))
+    rollouts, _ = trainer._roll_out([{"prompt": prompt} for prompt in toy.PROMPTS])
+    drawn, _ = trainer._score(rollouts, kl_temperature=1.0)
     notes, mask = rollouts.sequences.per_token, rollouts.sequences.mask
     whole = trainer._teacher.judge(drawn, notes | {"canonical": mask})
     for row, prompt in enumerate(toy.PROMPTS):
@@ -132,7 +131,7 @@ def test_log_ratios_sum_to_the_sequences_until_odd_spellings_are_capped(build, n
         assert whole.log_ratios[row][mask[row]].sum().item() == pytest.approx(expected.item(), abs=1e-3)
     capped, odd = trainer._teacher.judge(drawn, notes), mask & ~notes["canonical"]
     assert whole.log_ratios[odd].max() > 0 == capped.log_ratios[odd].max()
-    assert (capped.costs >= drawn.kl)[odd].all()
+    assert (capped.costs >= drawn.reverse_kl)[odd].all()
     assert_close(capped.log_ratios[mask & ~odd], whole.log_ratios[mask & ~odd])
 
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from tests import tiny
 from tests.minillm.server import Server
 from tests.rollout import toy
-from trl_ext.minillm.divergence import Question
+from trl_ext.minillm.divergence import KLSettings
 from trl_ext.minillm.teachers.served import ServedTeacher
 from trl_ext.models.heads import Head
 from trl_ext.rollout.sequences import Batch
@@ -50,7 +50,11 @@ def test_value_and_gradient_are_unbiased_by_enumeration(k, stops):
     notes = {"top_ids": top.indices.expand(8, k), "top_logps": top.values.expand(8, k)}
     notes |= {"drawn_logps": teacher_logps, "sampler_logps": sampler.log()}
     batch = Batch(None, None, torch.arange(8), notes)
-    each = ServedTeacher("", None).compare(Head(logits[:, None], None), torch.ones(8, 1), batch, Question(stops)).kl
+    each = (
+        ServedTeacher("", None)
+        .compare(Head(logits[:, None], None), torch.ones(8, 1), batch, KLSettings(stops))
+        .reverse_kl
+    )
     found = (sampler * each).sum()
     assert_close(found, expected, atol=1e-5, rtol=1e-4)
     assert_close(*(torch.autograd.grad(value, logits)[0] for value in (found, expected)), atol=1e-5, rtol=1e-4)
@@ -70,7 +74,7 @@ def test_defaults_that_it_cannot_honour_become_zero(build, server, caplog):
     trainer = build(teacher_model=server.url, long_term="sampled", lm_dataset=toy.corpus(), lm_max_length=7)
     trainer.train()
     assert (trainer.args.teacher_mixed_alpha, trainer.args.kd_ratio) == (0, 0)
-    assert caplog.text.count("`teacher_mixed_alpha` and `kd_ratio` will be 0") == 1
+    assert caplog.text.count("`teacher_mixed_alpha` will be 0") == caplog.text.count("`kd_ratio` will be 0") == 1
 
 
 @pytest.mark.parametrize(

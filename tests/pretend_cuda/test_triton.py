@@ -19,6 +19,4 @@ def test_interpreted_kernels_give_the_same_losses_and_gradient_norms(tmp_path):
     assert results["launches"].keys() >= {
         "chunked_logprob._forward_kernel",
         "chunked_logprob._backward_kernel",
-        "chunked_divergence._stats_kernel",
-        "chunked_divergence._backward_kernel",
     }

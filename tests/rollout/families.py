@@ -88,7 +88,7 @@ def outcome(student, teacher, folder):
     q, p = (torch.cat([own_logps(model.eval(), *row) for row in rows]) for model in (student, teacher))
     targets = torch.tensor([token for _, completion in rows for token in completion])
     drawn = (0.6 * q.exp() + 0.4 * p.exp()).log().gather(1, targets[:, None])[:, 0]
-    assert_close(run.buffer.per_token["sampler_logps"][run.buffer.mask], drawn, atol=1e-3, rtol=1e-3)
+    assert_close(run.buffer.per_token["old_logps"][run.buffer.mask], drawn, atol=1e-3, rtol=1e-3)
     assert_close(run.log["reverse_kl"], (q.exp() * (q - p)).sum(1).mean().item(), atol=1e-5, rtol=1e-3)
     return f"right: {trainer._policy.route.reader.__name__}"
 

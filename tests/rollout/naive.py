@@ -78,8 +78,10 @@ def kl(first, second):
     return (first.exp() * (first - second)).sum(-1).mean()
 
 
-def truncated(logits, top_k, top_p):
-    """Keep the k likeliest tokens, and of those the fewest that hold p of their mass."""
+def truncated(logits, top_k, top_p, min_p=None):
+    """Keep the k likeliest tokens, and of those the fewest that hold p of their mass. `min_p` goes alone."""
+    if min_p:
+        return logits.masked_fill(logits.exp() < min_p * logits.exp().amax(1, keepdim=True), -torch.inf)
     ranks = logits.argsort(1, descending=True).argsort(1)
     logits = logits.masked_fill(ranks >= (top_k or logits.size(1)), -torch.inf)
     if top_p == 1:

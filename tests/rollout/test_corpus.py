@@ -11,9 +11,8 @@ USER, ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content"
 
 
 def corpus(dataset, max_length=6):
-    return Corpus(
-        dataset, "lm_dataset", tiny.tokenizer(), max_length, SimpleNamespace(seed=0, chat_template_kwargs={})
-    )
+    args = SimpleNamespace(seed=0, chat_template_kwargs={}, gradient_accumulation_steps=2, world_size=1)
+    return Corpus(dataset, "lm_dataset", tiny.tokenizer(), max_length, 5, args)
 
 
 @pytest.mark.parametrize(
@@ -30,11 +29,11 @@ def test_rows(columns, expected):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_a_position_gives_the_same_rows_however_it_was_reached(streaming):
+def test_a_step_gives_the_same_rows_however_it_was_reached(streaming):
     dataset = toy.corpus().to_iterable_dataset() if streaming else toy.corpus()
     unbroken = corpus(dataset)
-    taken = [unbroken.take(position, 10) for position in range(0, 50, 10)]  # past the end of the corpus
-    assert corpus(dataset).take(40, 10) == taken[-1] != taken[0]
+    taken = [unbroken.rows_of_step(step) for step in range(5)]  # past the end of the corpus
+    assert corpus(dataset).rows_of_step(4) == taken[-1] != taken[0]
 
 
 @pytest.mark.parametrize(

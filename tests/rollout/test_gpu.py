@@ -32,12 +32,12 @@ def test_graphs_follow_the_trained_weights(tmp_path, method, variant):
         trainer = toy.trainer(MiniLLMTrainer, MiniLLMConfig, tmp_path, teacher_model=toy.sharp_teacher(), **options)
     start = {name: tensor.clone() for name, tensor in trainer.model.state_dict().items()}
     trainer.model.train()
-    trainer._sample(list(toy.prompts()))  # captures graphs before any update
+    trainer._roll_out(list(toy.prompts()))  # captures graphs before any update
     reader = trainer._policy.reader("train")
     first_graph = reader.graphs[1]
     trainer.train()
 
-    rollouts = trainer._sample(list(toy.prompts()))
+    rollouts, _ = trainer._roll_out(list(toy.prompts()))
     sequences, policy = rollouts.sequences, trainer._policy
     assert isinstance(reader, FixedReader) and reader.graphs[1] is first_graph
 

@@ -116,7 +116,11 @@ def test_a_frozen_model_that_would_move_is_refused(minillm, ppo):
     with pytest.raises(ValueError, match="teacher shares weights"):
         minillm(model=student, teacher_model=teacher)
     with pytest.raises(ValueError, match="changes its base"):
-        ppo(peft_config=LoraConfig(target_modules=["v_proj"], init_lora_weights="pissa"))
+        ppo(
+            model=student,
+            ref_model=student,
+            peft_config=LoraConfig(target_modules=["v_proj"], init_lora_weights="pissa"),
+        )
 
 
 def test_an_adapter_stays_apart_from_a_half_precision_teacher(minillm, tmp_path):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from trl_ext.rollout.returns import clipped_surrogate, discounted_sums, whiten
+from trl_ext.rollout.returns import OwnTokens, discounted_sums, whiten
 
 
 def test_long_discounted_sums_stay_finite():
@@ -34,10 +34,7 @@ def test_whitening_uses_real_tokens_only():
     assert_close(whiten(values, mask, centre=False), torch.tensor([[1.0, 2, 0], [6, 0, 0]]) / deviation)
 
 
-def test_clipped_surrogate_by_hand():
-    ratios = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1, 20.0], requires_grad=True)
-    advantages = torch.tensor([2.0, -2, 2, -2, 1, -1])
-    loss, clipped = clipped_surrogate(ratios.log(), torch.zeros(6), advantages, low=0.2, high=0.3, cap=10)
-    assert_close(loss, torch.tensor([-2.6, 3, -1, 1.6, -1.1, 10]))
-    assert clipped.tolist() == [True, False, False, True, False, False]
-    assert_close(torch.autograd.grad(loss.sum(), ratios)[0], torch.tensor([0.0, 2, -2, 0, -1, 0]))
+def test_returns_skip_the_tokens_of_a_tool():
+    own = OwnTokens(torch.tensor([[True, False, False, True, True], [True, True, False, False, False]]))
+    rewards = own.gather(torch.tensor([[1.0, 9, 9, 2, 4], [8, 2, 9, 9, 9]]))
+    assert own.scatter(discounted_sums(rewards, own.mask, 0.5)).tolist() == [[3, 0, 0, 4, 4], [9, 2, 0, 0, 0]]

@@ -1,4 +1,4 @@
-"""Every field that MiniLLM and PPO inherit is honoured, refused, or unused with a warning.
+"""Every field that MiniLLM and PPO inherit is honoured or refused.
 
 When TRL or transformers adds one, find what reads it, then list it here or in the config's tables.
 """
@@ -13,11 +13,15 @@ from trl import GRPOConfig
 from tests import tiny
 from tests.test_settings import COMMON
 from trl_ext import MiniLLMConfig, PPOConfig, PPOTrainer
-from trl_ext.rollout.config import REFUSED, UNUSED
+from trl_ext.rollout.config import REFUSED
 
 HONOURED = """
     disable_dropout num_generations num_generations_eval max_completion_length ds3_gather_for_generation
-    top_k top_p
+    top_k top_p min_p use_vllm loss_type top_entropy_quantile router_aux_loss_coef sapo_temperature_neg
+    sapo_temperature_pos entropy_coef use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta
+    entropy_target log_multimodal max_tool_calling_iterations vllm_importance_sampling_correction
+    vllm_importance_sampling_mode vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min
+    vllm_importance_sampling_cap
     generation_batch_size steps_per_generation temperature chat_template_kwargs num_iterations epsilon epsilon_high
     delta reward_weights mask_truncated_completions log_completions num_completions_to_print log_unique_prompts
     log_completions_hub_repo use_transformers_continuous_batching transformers_continuous_batching_config
@@ -25,12 +29,14 @@ HONOURED = """
     vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout vllm_group_port
     vllm_gpu_memory_utilization vllm_max_model_length vllm_tensor_parallel_size
 """
-REFUSED_BY_PPO = "use_vllm scale_rewards multi_objective_aggregation"
+REFUSED_BY_PPO = """
+    scale_rewards multi_objective_aggregation repetition_penalty generation_kwargs vllm_structured_outputs_regex
+"""
 each_config = pytest.mark.parametrize("config_class", [MiniLLMConfig, PPOConfig])
 
 
 def names(table):
-    return " ".join(table.values()).split()
+    return [name for listed in table.values() for name in listed]
 
 
 def changed(config_class, name):
@@ -49,35 +55,31 @@ def changed(config_class, name):
 
 
 def test_every_inherited_field_is_sorted():
-    known = {*f"{COMMON} {HONOURED} {REFUSED_BY_PPO}".split(), *names(REFUSED), *names(UNUSED)}
+    known = {*f"{COMMON} {HONOURED} {REFUSED_BY_PPO}".split(), *names(REFUSED), "beta"}
     assert [setting.name for setting in fields(GRPOConfig) if setting.init and setting.name not in known] == []
 
 
 @each_config
 def test_refused_fields_are_refused_by_name(config_class):
-    for name in names(REFUSED) + REFUSED_BY_PPO.split() * (config_class is PPOConfig):
+    for name in ["beta", *names(REFUSED)] + REFUSED_BY_PPO.split() * (config_class is PPOConfig):
         with pytest.raises(ValueError, match=f"`{name}="):
             config_class(**changed(config_class, name))
 
 
 @each_config
-def test_unused_fields_warn_when_set_and_only_then(config_class):
-    for name in names(UNUSED):
-        with pytest.warns(UserWarning, match=f"`{name}=.* has no effect"):
-            config_class(**changed(config_class, name))
+def test_the_defaults_pass_without_a_warning(config_class):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         assert type(config_class(**tiny.CPU_ARGS).num_generations) is int
 
 
 def test_grpos_later_checks_still_run_for_a_group_of_one():
-    with pytest.raises(ValueError, match="must be less than"), pytest.warns(UserWarning):
+    with pytest.raises(ValueError, match="must be less than"):
         PPOConfig(**tiny.CPU_ARGS, vllm_importance_sampling_clip_min=9.0)
 
 
-def test_a_critic_rate_that_a_deepspeed_optimiser_would_ignore_gets_a_warning():
+def test_a_critic_rate_that_a_deepspeed_optimiser_would_ignore_is_refused():
     args = PPOConfig(**tiny.CPU_ARGS, critic_learning_rate=1e-3)
     args.deepspeed_plugin = SimpleNamespace(deepspeed_config={"optimizer": {"type": "AdamW"}})
-    # The warning comes before anything loads, so a missing tokenizer can end the test there.
-    with pytest.warns(UserWarning, match="`critic_learning_rate` has no effect"), pytest.raises(ValueError):
+    with pytest.raises(ValueError, match="`critic_learning_rate`.*DeepSpeed"):
         PPOTrainer(tiny.causal_lm(), lambda **columns: [], args)

@@ -1,6 +1,7 @@
 """Prompts, fixed completions and a corpus in the letter tokenizer's alphabet."""
 
 import inspect
+from dataclasses import replace
 
 import torch
 from datasets import Dataset
@@ -65,6 +66,7 @@ class Recorder(TrainerCallback):
     def __init__(self, trainer):
         self.trainer = trainer
         trainer.add_callback(self)
+        self._targets, trainer._targets = trainer._targets, self._keep_buffer
         trainer.train()
         self.log = trainer.state.log_history[-2]
 
@@ -73,7 +75,13 @@ class Recorder(TrainerCallback):
 
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
         self.gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
-        self.buffer = self.trainer._buffer
+
+    def _keep_buffer(self, rollouts):
+        targets = self._targets(rollouts)
+        advantages = targets.advantages.where(rollouts.sequences.mask, 0.0)
+        per_token = targets.per_token | {"advantages": advantages, "old_logps": targets.old_logps}
+        self.buffer, self.rollouts = replace(rollouts.sequences, per_token=per_token), rollouts
+        return targets
 
     def rows(self):
         """The buffer's prompts and its completions."""

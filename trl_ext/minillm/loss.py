@@ -1,4 +1,4 @@
-"""MiniLLM's long-term terms and its corpus loss. p is the teacher, q the student and y the sampled token."""
+"""The terms of MiniLLM's loss. p is the teacher, q the student and y the sampled token."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from trl_ext.rollout.returns import discounted_sums
+
+
+def single_step_loss(reverse_kl: Tensor, forward_kl: Tensor, forward_weight: float) -> Tensor:
+    """(1−f)·KL(q‖p) + f·KL(p‖q) per token."""
+    return reverse_kl.lerp(forward_kl, forward_weight) if forward_weight else reverse_kl
 
 
 def later_savings(costs: Tensor, mask: Tensor, gamma: float, usual_cost: Tensor | float) -> Tensor:

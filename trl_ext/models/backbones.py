@@ -7,6 +7,9 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from trl_ext.shards import is_sharded
 
 Backbone = Callable[..., Tensor]
 
@@ -23,7 +26,12 @@ def base_model_states(model: PreTrainedModel, **inputs: Any) -> Tensor:
 
 
 def head_inputs(model: PreTrainedModel, **inputs: Any) -> Tensor:
-    """For a model with more layers before its head, such as RoBERTa: its own forward, with logits for one position."""
+    """For a model with more layers before its head, such as RoBERTa."""
+    return own_forward(model, **inputs)[0]
+
+
+def own_forward(model: PreTrainedModel, **inputs: Any) -> tuple[Tensor, ModelOutput]:
+    """The states that the head is given, and the model's output with logits for one position only."""
     seen = []
 
     def intercept(head: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
@@ -31,8 +39,9 @@ def head_inputs(model: PreTrainedModel, **inputs: Any) -> Tensor:
         return arguments[0][:, :1]
 
     with model.get_output_embeddings().register_forward_pre_hook(intercept):
-        model(**on_device_of(model, inputs))
-    return seen[0].to(inputs["input_ids"].device)
+        forward = model.forward if is_sharded(model) else model  # its wrapper is already running
+        output = forward(**on_device_of(model, inputs))
+    return seen[0].to(inputs["input_ids"].device), output
 
 
 def on_device_of(model: PreTrainedModel, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +52,9 @@ def on_device_of(model: PreTrainedModel, inputs: dict[str, Any]) -> dict[str, An
     return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
 
 
-def all_states(model: PreTrainedModel, input_ids: Tensor, backbone: Backbone = base_model_states) -> Tensor:
+def all_states(
+    model: PreTrainedModel, input_ids: Tensor, backbone: Backbone = base_model_states, **vision: Tensor
+) -> Tensor:
     """One pass over rows that are padded on the right, where no real token can see the padding."""
     inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), "use_cache": False}
-    return backbone(without_peft_wrapper(model), **inputs)
+    return backbone(without_peft_wrapper(model), **inputs, **vision)

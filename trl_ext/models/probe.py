@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -99,11 +100,12 @@ class _Probe:
                 "it gives other results in training mode, so some dropout or noise stays on. "
                 "Set that to 0 in the model's config, or accept it with `disable_dropout=False`"
             )
-        readers: list[type[Reader]] = [MaskingReader] * takes_any_mask(self.model.config)
+        readers: list[type[Reader]] = [MaskingReader] if takes_any_mask(self.model.config) else []
         if readers and packs and not hasattr(self.model, "_reorder_cache"):  # ParScale caches several streams per row
             readers.insert(0, PackingReader)
         # Rounding would hide a recurrent state that is lost between passes.
-        readers += [Reader] * (self.tolerance == _EXACT or not getattr(self.model, "_is_stateful", False))
+        if self.tolerance == _EXACT or not getattr(self.model, "_is_stateful", False):
+            readers.append(Reader)
         for reader in [*readers, SteppingReader, Rereader]:
             if self._holds(self._reading_agrees, reader(self.model, backbone)):
                 return Route(backbone, reader, scale, softcap)
@@ -137,9 +139,13 @@ class _Probe:
         return _close(all_states(self.model, self.ids, backbone), self.states, min(self.tolerance, 0.02))
 
     def _training_agrees(self, backbone: Backbone) -> bool:
+        """Dropout draws random numbers. A kernel that only sums in another order each time does not."""
+        device = self.ids.device
+        generator_state = partial(torch.cuda.get_rng_state, device) if device.type == "cuda" else torch.get_rng_state
+        before = generator_state()
         try:
             self.model.train()
-            return self._one_pass_agrees(backbone)
+            return self._one_pass_agrees(backbone) or torch.equal(generator_state(), before)
         finally:
             self.model.eval()
 

@@ -13,8 +13,25 @@ from trl_ext.models.packing import pack, right_padded
 
 # A few tokens cannot show a window or a sparse pattern, so the families that have neither are named.
 _DENSE_ATTENTION = (
-    "cohere gemma gpt2 gpt_neox granite llama mistral mixtral olmo olmo2 phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe "
-    "smollm3 stablelm starcoder2"
+    "cohere",
+    "gemma",
+    "gpt2",
+    "gpt_neox",
+    "granite",
+    "llama",
+    "mistral",
+    "mixtral",
+    "olmo",
+    "olmo2",
+    "phi",
+    "phi3",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+    "stablelm",
+    "starcoder2",
 )
 
 
@@ -23,7 +40,7 @@ def takes_any_mask(config: PreTrainedConfig) -> bool:
     layer_types = getattr(config, "layer_types", None)
     windowed = set(layer_types) != {"full_attention"} if layer_types else getattr(config, "sliding_window", None)
     family = config.model_type.removesuffix("_parscale")
-    return family in _DENSE_ATTENTION.split() and config._attn_implementation == "sdpa" and not windowed
+    return family in _DENSE_ATTENTION and config._attn_implementation == "sdpa" and not windowed
 
 
 class Reader:

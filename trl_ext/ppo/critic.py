@@ -1,6 +1,7 @@
 """The critic rides on the policy as a child, so that one optimiser and one DDP or ZeRO wrapper serve both."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -47,6 +48,8 @@ class ModelCritic(nn.Module):
             )
 
     def forward(self, batch: Batch, policy_states: Tensor) -> Tensor:
+        if batch.vision:
+            raise ValueError("A `value_model` reads text only, and the rows hold images. Use the default critic.")
         return self.model.score(hidden_states(self.model, batch))[:, 0].float()
 
     @torch.no_grad()
@@ -64,6 +67,16 @@ class ModelCritic(nn.Module):
                 f"The value model ({type(without_peft_wrapper(model)).__name__}) does not score each prefix of a "
                 "text from one pass. It needs a causal backbone, with nothing but `score` after it."
             )
+
+
+@contextmanager
+def without_critic(policy: nn.Module) -> Iterator[None]:
+    critic = policy.critic
+    del policy.critic
+    try:
+        yield
+    finally:
+        policy.critic = critic
 
 
 def split_off_critic(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -5,7 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from trl_ext.models.heads import log_softmax
 from trl_ext.rollout.returns import discounted_sums
+
+
+def logps_and_entropies(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """From (n, V) and (n,), both (n,)."""
+    logps = log_softmax(logits, temperature)
+    return logps.gather(1, targets[:, None])[:, 0], -(logps.exp() * logps).sum(1)
 
 
 def kl_estimate(logps: Tensor, reference_logps: Tensor, estimator: str) -> Tensor:

@@ -2,35 +2,63 @@
 
 import logging
 from collections import defaultdict
-from typing import Any
 
 import torch
+from accelerate import Accelerator, PartialState
 from torch import Tensor
 
 from trl_ext.rollout.sequences import Rollouts
 
 logger = logging.getLogger(__name__)
 
+# For each metric, a numerator and a denominator per row.
+RowRatios = dict[str, tuple[Tensor, Tensor]]
 
-def row_table(rollouts: Rollouts) -> Tensor:
-    """(B, 3 + functions): each completion's length, whether it stopped, its score and its rewards."""
-    rewards = rollouts.rewards
-    lengths = rewards.new_tensor(list(map(len, rollouts.completion_ids)))
-    scores = rollouts.scores.where(~rewards.isnan().all(1), torch.nan)
-    return torch.cat([torch.stack([lengths, rollouts.stopped.float(), scores], 1), rewards], 1)
+# What GRPO logs under the same names.
+GRPO_FIGURES = ["entropy", "policy_loss", "reward", "reward_std", "frac_reward_zero_std", "completions/clipped_ratio"]
+GRPO_FIGURES += [f"completions/{name}_length" for name in ("mean", "min", "max")]
+GRPO_FIGURES += [f"completions/{name}_terminated_length" for name in ("mean", "min", "max")]
 
 
-class Tally:
-    """Collects totals and the tables of `row_table`, both already gathered from all ranks."""
+class Metrics:
+    """Collects figures from all ranks.
 
-    def __init__(self, reward_names: list[str], group_size: int) -> None:
-        self.reward_names, self.group_size = reward_names, group_size
+    Args:
+        row_count: How many rollouts an evaluation has. Any past that are repeats that fill its last batch.
+    """
+
+    def __init__(self, accelerator: Accelerator, reward_names: list[str], row_count: int | None = None) -> None:
+        self.accelerator, self.reward_names, self.rows_left = accelerator, reward_names, row_count
         self.totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self.tables: list[Tensor] = []
 
     def add(self, name: str, total: float, count: float) -> None:
         self.totals[name][0] += total
         self.totals[name][1] += count
+
+    def add_means(self, terms: dict[str, Tensor]) -> None:
+        """Count each value towards its term's mean. The terms are equally long."""
+        table = torch.stack([values.detach().float() for values in terms.values()])
+        sums = torch.nn.functional.pad(table, (0, 0, 1, 0), value=1).sum(1)
+        count, *totals = self.accelerator.reduce(sums, "sum").tolist()
+        for name, total in zip(terms, totals, strict=True):
+            self.add(name, total, count)
+
+    def add_ratios(self, ratios: RowRatios) -> None:
+        """Call it before `add_rows` for the same rollouts."""
+        for name, pair in ratios.items():
+            self.add(name, *self.accelerator.gather(torch.stack(pair, 1).float())[: self.rows_left].sum(0).tolist())
+
+    def add_rows(self, rollouts: Rollouts, group_size: int) -> Tensor:
+        """Returns all ranks' table of each completion's length, whether it stopped, its score and its rewards."""
+        scores = rollouts.scores.where(~rollouts.rewards.isnan().all(1), torch.nan)
+        columns = torch.stack([rollouts.written.float(), rollouts.stopped.float(), scores], 1)
+        table = self.accelerator.gather(torch.cat([columns, rollouts.rewards], 1))[: self.rows_left].cpu()
+        self.tables.append(table)
+        self.group_size = group_size
+        if self.rows_left is not None:
+            self.rows_left -= len(table)
+        return table
 
     def take(self) -> dict[str, float]:
         """The figures so far, under GRPO's names, and a fresh start. One with nothing to average is left out."""
@@ -43,7 +71,7 @@ class Tally:
 
     def _row_figures(self, table: Tensor) -> dict[str, float]:
         lengths, stopped, scores, *rewards = table.T
-        figures: dict[str, Any] = {"completions/clipped_ratio": 1 - stopped.mean()}
+        figures = {"completions/clipped_ratio": 1 - stopped.mean()}
         for kind, values in {"length": lengths, "terminated_length": lengths[stopped.bool()]}.items():
             for statistic in ("mean", "min", "max") if len(values) else ():
                 figures[f"completions/{statistic}_{kind}"] = getattr(values, statistic)()
@@ -96,6 +124,6 @@ class StallWatch:
             )
 
     def _warn(self, sign: str, message: str) -> None:
-        if sign not in self.said:
+        if sign not in self.said and PartialState().is_main_process:
             self.said.add(sign)
             logger.warning(message)

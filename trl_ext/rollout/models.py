@@ -4,25 +4,24 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from trl_ext.models.backbones import base_model_states, without_peft_wrapper
-from trl_ext.models.heads import LOGITS_PER_CHUNK, Head
+from trl_ext.models.backbones import base_model_states, own_forward, without_peft_wrapper
+from trl_ext.models.heads import Head
 from trl_ext.models.probe import Mismatch, Route, find_route
 from trl_ext.models.readers import MaskingReader, PackingReader, Reader, Rereader
 from trl_ext.models.tokens import check_context, context_limit
 from trl_ext.rollout.graphs import FixedReader, why_no_graphs
 from trl_ext.rollout.sequences import Batch, Rollouts, Sequences, hidden_states
 from trl_ext.rollout.sharding import ModelRunner
+from trl_ext.rollout.truncation import UNCUT
 from trl_ext.shards import is_sharded
 
 logger = logging.getLogger(__name__)
-
-SHORTEN = "Lower `max_completion_length`, or set `max_prompt_length`."
 
 
 class CheckedModel:
@@ -61,6 +60,11 @@ class CheckedModel:
         """Find the route, once. Every rank must call this, outside any forward pass."""
         _ = self.route
 
+    def check_again(self) -> None:
+        """Forget the route, for a model whose layers are about to change."""
+        vars(self).pop("route", None)
+        self._readers.clear()
+
     @cached_property
     def route(self) -> Route:
         device, name = self.runner.accelerator.device, f"The {self.role} ({type(self.model).__name__})"
@@ -88,56 +92,65 @@ class CheckedModel:
         with self.context():
             return hidden_states(self.model, batch, self.route.backbone, self.route.reader is PackingReader)
 
+    def states_and_router_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """As `states`, with the balancing loss that a mixture of experts gives for the batch's real tokens."""
+        is_real = torch.arange(batch.input_ids.size(1), device=batch.input_ids.device) < batch.lengths[:, None]
+        inputs = {"input_ids": batch.input_ids, "attention_mask": is_real.long(), **batch.vision}
+        states, output = own_forward(self.model, **inputs, use_cache=False, output_router_logits=True)
+        return states[batch.predicts], output.aux_loss.to(states.device)
+
     def head(self) -> Head:
         """A frozen model's is kept whole on each rank, since every pass over the buffer reads it."""
         return self._head() if self._is_policy else self._frozen_head
 
     def _head(self) -> Head:
         route = self.route
-        with self.context():
+        with self.context(), self.runner.autocast(self.model):
             return Head.of(self.model, self.vocab_size, route.scale, route.softcap)
 
     @cached_property
     def _frozen_head(self) -> Head:
         with torch.no_grad():
             head = self._head()
-        if not self.runner.zero3:  # beside the policy's head, for the KL
-            head = head.to(self.runner.policy.get_output_embeddings().weight.device)
-            head.weight, head.bias = head.weight.detach(), None if head.bias is None else head.bias.detach()
-        return head
+        # Beside the policy's head, for the KL.
+        return head if self.runner.zero3 else head.frozen_on(self.runner.policy.get_output_embeddings().weight.device)
 
     def score(self, sequences: Sequences, score: Callable[[Batch], Tensor]) -> Tensor:
         """Apply a per-token function of this model to all rows, without gradients: (B, T, ...)."""
         return self.runner.score(self.wrapper(), sequences, score, self.limit)
 
+    def logps(self, sequences: Sequences, states: Tensor, temperature: float) -> Tensor:
+        """The tokens' log-probabilities, (B, T), from this model's stored states."""
+        return self.score_states(sequences, states, lambda logits, ids: UNCUT.logps(logits, ids, temperature))
+
     def cut_logps(
         self, sequences: Sequences, states: Tensor, temperature: float, pooled: Sequence[int] = ()
     ) -> Tensor:
-        """The tokens' log-probabilities under `top_k` and `top_p`, (B, T), from this model's stored states.
+        """The tokens' log-probabilities under `top_k` and the like, (B, T), from this model's stored states.
 
         Rounding can put a token that was drawn just outside the cut, at −inf.
         """
-        logps = partial(self.runner.args.truncation.logps, temperature=temperature, pooled=pooled)
-        return self.score_states(sequences, states, logps)
+        cut = self.runner.args.truncation
+        return self.score_states(sequences, states, lambda logits, ids: cut.logps(logits, ids, temperature, pooled))
 
-    def score_states(
-        self, sequences: Sequences, states: Tensor, score: Callable[[Head, Tensor, Tensor], Tensor]
-    ) -> Tensor:
-        """Apply `score(head, states, targets)` to stored states, (B, T, H), a chunk at a time, without gradients."""
+    def score_states(self, sequences: Sequences, states: Tensor, score: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Apply `score(logits, targets)` to stored states, (B, T, H), a chunk at a time, without gradients."""
 
         def in_chunks(batch: Batch) -> Tensor:
-            head, size = self.head(), max(LOGITS_PER_CHUNK // self.vocab_size, 1)
-            parts = zip(batch.per_token["states"].split(size), batch.targets.split(size), strict=True)
-            return torch.cat([score(head, *part) for part in parts])
+            return self.head().reduce(batch.per_token["states"], lambda x, rows: (score(x, batch.targets[rows]),))[0]
 
         # A frozen head is whole already, and ZeRO-3 would take a pass that runs no layer for a fault.
-        wrapper, stored = self.wrapper() if self._is_policy else None, replace(sequences, per_token={"states": states})
+        wrapper, stored = (
+            self.wrapper() if self._is_policy else None,
+            replace(sequences, per_token={"states": states}, vision={}),
+        )
         return self.runner.score(wrapper, stored, in_chunks, None)
 
     def states_of(self, rollouts: Rollouts) -> Tensor:
         """(B, T, H), from the decoder if this model took part in it."""
-        left = rollouts.states.get(self.role)
-        return self.score(rollouts.sequences, self.states) if left is None else left
+        if self.role not in rollouts.states:
+            rollouts.states[self.role] = self.score(rollouts.sequences, self.states)
+        return rollouts.states[self.role]
 
     def reader(self, mode: str) -> Reader:
         """One for training and one for evaluation, since a fixed-size cache is built for one batch size."""

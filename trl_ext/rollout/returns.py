@@ -1,9 +1,29 @@
-"""Returns, whitening and the clipped surrogate, as functions of tensors."""
+"""Returns and whitening, as functions of tensors."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+
+class OwnTokens:
+    """The tokens that the policy wrote, moved side by side, so that returns skip the results of tools.
+
+    Attributes:
+        mask: (B, T), true on as many first places of each row as it has such tokens.
+    """
+
+    def __init__(self, scored: Tensor) -> None:
+        self._order = (~scored).argsort(dim=1, stable=True)
+        self.mask = scored.gather(1, self._order)
+
+    def gather(self, values: Tensor) -> Tensor:
+        """From the tokens' places in the completions, (B, T), to those of `mask`."""
+        return values.gather(1, self._order)
+
+    def scatter(self, values: Tensor) -> Tensor:
+        """Back to the places in the completions, with zeros elsewhere."""
+        return torch.zeros_like(values).scatter(1, self._order, values.where(self.mask, 0.0))
 
 
 def discounted_sums(rewards: Tensor, mask: Tensor, discount: float) -> Tensor:
@@ -32,17 +52,3 @@ def whiten(
     mean = total / count
     variance = sum_over_ranks((real - mean).square().sum()) / count
     return ((values - mean if centre else values) * torch.rsqrt(variance + 1e-8)).where(mask, 0.0)
-
-
-def clipped_surrogate(
-    logps: Tensor, sampler_logps: Tensor, advantages: Tensor, low: float, high: float, cap: float | None = None
-) -> tuple[Tensor, Tensor]:
-    """−min(min(ρ, cap)·A, clip(ρ, 1−low, 1+high)·A) with ρ = exp(logps − sampler_logps), per token. Shapes (N,).
-
-    Also returns whether the clipped branch was the one taken.
-    """
-    ratio = (logps - sampler_logps).exp()
-    unclipped = -advantages * (ratio if cap is None else ratio.clamp(max=cap))
-    clipped = -advantages * ratio.clamp(1 - low, 1 + high)
-    is_clipped = clipped > unclipped
-    return torch.where(is_clipped, clipped, unclipped), is_clipped

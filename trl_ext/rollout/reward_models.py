@@ -1,6 +1,8 @@
 """A reward model as a reward function, which shows it a text as it was trained to see one."""
 
-from typing import Any
+import os
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -14,7 +16,10 @@ from trl_ext.models.backbones import on_device_of
 from trl_ext.models.loading import load_config, load_model
 from trl_ext.models.tokens import check_context, encode_scored
 from trl_ext.rollout.frozen import require_own_weights, tokenizer_of
+from trl_ext.rollout.images import images_of
 from trl_ext.rollout.sharding import ModelRunner
+
+RewardFuncs: TypeAlias = ModelOrName | Callable | list[ModelOrName | Callable] | None
 
 
 class RewardModel:
@@ -60,8 +65,14 @@ class RewardModel:
         check_context(self.config, len(ids), model="the reward model", what="A text to score", advice=advice)
         return ids
 
-    def check_prompt(self, row: dict[str, Any]) -> None:
-        self.encode(row | {"completion": "" if isinstance(row["prompt"], str) else []})
+    def check_rows(self, rows: list[dict], prompt_ids: list[list[int]]) -> None:
+        for row in rows:
+            if images_of(row):
+                raise ValueError("A reward model reads text only, and a row holds an image. Use a reward function.")
+            self.encode(row | {"completion": "" if isinstance(row["prompt"], str) else []})
+
+    def identity(self) -> list:
+        return [self.model, self.tokenizer.chat_template]
 
     @torch.no_grad()
     def __call__(self, prompts: list, completions: list, **others: Any) -> list[float]:
@@ -75,6 +86,29 @@ class RewardModel:
         for start in range(0, len(encoded), size):
             batch = encoded[start : start + size]
             inputs = {"input_ids": pad(batch, pad_id or 0), "attention_mask": pad(list(map(torch.ones_like, batch)))}
-            with self.runner.accelerator.autocast():
+            with self.runner.autocast(self.model):
                 scores.append(self.wrapped(**on_device_of(self.model, inputs)).logits[:, 0])
         return torch.cat(scores).tolist()
+
+
+def reward_functions(
+    rewards: RewardFuncs, tokenizers: PreTrainedTokenizerBase | list | None, args: GRPOConfig
+) -> list[Callable]:
+    """A trainer's `reward_funcs` and `reward_processing_classes` as plain functions."""
+    listed = as_list(rewards)
+    if tokenizers is None:
+        tokenizers = [None] * len(listed)
+    if len(as_list(tokenizers)) != len(listed):
+        raise ValueError(
+            f"There are {len(listed)} rewards and {len(as_list(tokenizers))} `reward_processing_classes`."
+        )
+    return [
+        RewardModel(reward, tokenizer, args) if isinstance(reward, str | os.PathLike | nn.Module) else reward
+        for reward, tokenizer in zip(listed, as_list(tokenizers), strict=True)
+    ]
+
+
+def as_list(given: object) -> list:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]

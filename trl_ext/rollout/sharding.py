@@ -1,7 +1,7 @@
 """Calls into a model that DDP, DeepSpeed or FSDP may have wrapped and sharded."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache
 from typing import Any, TypeVar
 
@@ -10,10 +10,10 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
-from trl import GRPOConfig
 from trl.models.utils import _ForwardRedirection, prepare_deepspeed, unwrap_model_for_generation
 
 from trl_ext.models.backbones import without_peft_wrapper
+from trl_ext.rollout.config import RolloutConfig
 from trl_ext.rollout.sequences import Batch, Sequences
 from trl_ext.shards import is_sharded
 
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 
 class ModelRunner:
-    def __init__(self, accelerator: Accelerator, args: GRPOConfig, policy: PreTrainedModel) -> None:
+    def __init__(self, accelerator: Accelerator, args: RolloutConfig, policy: PreTrainedModel) -> None:
         self.accelerator, self.args, self.policy = accelerator, args, policy
         self._unwrap = cache(accelerator.unwrap_model)  # each call would read package metadata, for milliseconds
         self.zero3 = args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
@@ -34,6 +34,29 @@ class ModelRunner:
     @property
     def batch_size(self) -> int:
         return self.args.per_device_train_batch_size if self.policy.training else self.args.per_device_eval_batch_size
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether the policy runs only when all ranks run it."""
+        return self.zero3 or is_sharded(self.policy)
+
+    def autocast(self, *models: PreTrainedModel) -> AbstractContextManager:
+        """DeepSpeed has no autocast: it casts the policy, once training starts. Any other model would stay float32."""
+        args = self.args
+        is_uncast = args.deepspeed_plugin is not None and any(model.dtype == torch.float32 for model in models)
+        if not (is_uncast and (args.bf16 or args.fp16)):
+            return self.accelerator.autocast()
+        return torch.autocast(self.accelerator.device.type, torch.bfloat16 if args.bf16 else torch.float16)
+
+    def require_finite(self, mask: Tensor, sources: dict[str, Tensor]) -> None:
+        """Stop every rank before a buffer is trained on. `sources` are (B, T), named by their model and term."""
+        counts = torch.stack([(~values.isfinite() & mask).sum() for values in sources.values()])
+        for source, count in zip(sources, self.sum_over_ranks(counts).tolist(), strict=True):
+            if count:
+                raise ValueError(
+                    f"Non-finite rewards on {count} tokens, from {source}; nothing was trained on them. A model "
+                    "overflowed or diverged: use bfloat16 or float32, or a lower learning rate."
+                )
 
     def prepare_frozen(self, model: PreTrainedModel) -> PreTrainedModel:
         """Shard a model that is never trained under ZeRO-3; otherwise each rank holds it, where the user put it."""
@@ -51,7 +74,7 @@ class ModelRunner:
             wrapped = inner = without_peft_wrapper(model)  # native FSDP2's root lies inside the adapter's wrapper
         elif isinstance(wrapped, nn.parallel.DistributedDataParallel) and not torch.is_grad_enabled():
             wrapped = inner  # DDP would wait for the other ranks, which may have nothing to score
-        with self.accelerator.autocast():
+        with self.autocast(model):
             return _ForwardRedirection()(wrapped, inner, lambda _: function(*args), None)
 
     @torch.no_grad()
@@ -78,15 +101,15 @@ class ModelRunner:
                     stack.enter_context(unwrap_model_for_generation(model, self.accelerator, **options))
             elif any(map(is_sharded, models)):
                 results: list[Any] = []  # the wrappers expect tensors from a forward, so nothing is returned to them
-                self._inside_all(wrapped, lambda: results.append(decode(self._on_all_ranks)))
+                self._inside_all(wrapped, lambda: results.append(decode(self.on_all_ranks)))
                 return results[0]
-            with self.accelerator.autocast():
+            with self.autocast(*models):
                 return decode(bool)
 
     def sum_over_ranks(self, values: Tensor) -> Tensor:
         return self.accelerator.reduce(values, reduction="sum")
 
-    def _on_all_ranks(self, flag: bool) -> bool:
+    def on_all_ranks(self, flag: bool) -> bool:
         return not self.sum_over_ranks(torch.tensor(float(not flag), device=self.accelerator.device))
 
     def _inside_all(self, wrapped: Sequence[nn.Module], function: Callable[[], None]) -> None:

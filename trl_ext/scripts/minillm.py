@@ -4,24 +4,18 @@ trl-ext minillm --config minillm_cpu
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from trl import get_peft_config
 
 from trl_ext import MiniLLMConfig, MiniLLMTrainer
 from trl_ext.scripts.flags import parse_args
 from trl_ext.scripts.inputs import holds_chats, load_datasets, load_splits, load_tokenizer
-from trl_ext.scripts.parser import json_object
 from trl_ext.scripts.rewards import RewardArguments, load_rewards
 from trl_ext.scripts.training import train_and_save
 
 
 @dataclass
 class MiniLLMArguments(RewardArguments):
-    teacher_model_name_or_path: str | None = field(
-        default=None,
-        metadata={"help": "The teacher's name, or its server's URL. For several, a JSON object by `teacher_id`."},
-    )
     dataset_kind: str = field(
         default="completion",
         metadata={"help": "`completion` rows also give ROUGE-L.", "choices": ["completion", "prompt"]},
@@ -38,11 +32,6 @@ class MiniLLMArguments(RewardArguments):
         },
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.teacher_model_name_or_path is None:
-            raise ValueError("Pass `--teacher_model_name_or_path`, or a `--config` recipe that sets it.")
-
 
 FIGURES = ("reverse_kl", "reward", "lm_loss", "completions/mean_length", "completions/clipped_ratio", "grad_norm")
 TITLES = {
@@ -56,6 +45,8 @@ ARGUMENTS = (MiniLLMConfig, MiniLLMArguments)
 
 def main() -> None:
     args, config = parse_args(*ARGUMENTS)
+    if config.teacher_model_name_or_path is None:
+        raise ValueError("Pass `--teacher_model_name_or_path`, or a `--config` recipe that sets it.")
     train_dataset, eval_dataset = load_datasets(args, config, kind=args.dataset_kind)
     corpus = {}
     if args.lm_dataset_name:
@@ -63,12 +54,8 @@ def main() -> None:
             kind = "completion" if holds_chats(args.lm_dataset_name, args) else "text"
         corpus = load_splits(args.lm_dataset_name, args, config, kind=kind)
     tokenizer = load_tokenizer(args, config)
-    teacher: Any = args.teacher_model_name_or_path
-    if isinstance(teacher, str) and teacher.lstrip().startswith("{"):
-        teacher = json_object(teacher, "teacher_model_name_or_path")
     trainer = MiniLLMTrainer(
         model=args.model_name_or_path,
-        teacher_model=teacher,
         reward_funcs=load_rewards(args, config, train_dataset, eval_dataset) or None,
         args=config,
         train_dataset=train_dataset,

@@ -1,17 +1,19 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from trl_ext.minillm.config import MiniLLMConfig
-from trl_ext.minillm.divergence import Comparison, Question, compare_logits
+from trl_ext.minillm.divergence import Comparison, KLSettings, compare_logits
+from trl_ext.models.arguments import Rows
 from trl_ext.models.heads import Head
 from trl_ext.rollout.models import CheckedModel
 from trl_ext.rollout.sequences import Batch, Rollouts, Sequences
 
 
-class Verdict(NamedTuple):
+class TokenCosts(NamedTuple):
     """What the long-term term needs to know about each token, (B, T)."""
 
     log_ratios: Tensor  # log p(y) − log q(y), which sum to the sequence's
@@ -40,6 +42,13 @@ class Teacher:
     def check(self, args: MiniLLMConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         """Refuse what cannot work with these settings and the student's tokenizer. No weights have loaded yet."""
 
+    def prepare_for_images(self, student_processor: ProcessorMixin) -> None:
+        """Called where rows hold images. A teacher that sees them overrides this; the rest are refused."""
+        raise ValueError(
+            f"The rows hold images, and this teacher ({type(self).__name__}) cannot see them. "
+            "Use a local vision model as the teacher."
+        )
+
     def load(self, student: CheckedModel) -> None:
         """Load what the teacher needs. The student is ready."""
 
@@ -51,15 +60,16 @@ class Teacher:
 
     def identity(self) -> Any:
         """What tells it from another teacher, so that `resume_from_checkpoint="auto"` knows its own checkpoints."""
-        return type(self).__name__
+        return [type(self), vars(self)]
 
-    def check_dataset(self, rows: Any) -> None:
+    def check_dataset(self, rows: Rows) -> None:
         """Refuse, as the trainer is built, a dataset that it could not teach. A stream cannot be read ahead."""
 
     def read(self, rollouts: Rollouts) -> dict[str, Tensor]:
         """Read a buffer of rollouts once, and return notes on each completion token, each (B, T, ...).
 
-        The trainer keeps them for every pass, and hands back those of a batch's N tokens in `batch.per_token`.
+        A tool's results are among those tokens, and `rollouts.sequences.mask` is false on them.
+        The trainer keeps the notes for every pass, and hands back those of a batch's tokens in `batch.per_token`.
         """
         raise NotImplementedError
 
@@ -67,17 +77,19 @@ class Teacher:
         """The teacher's logits over the student's ids, (n, V), from the notes on n tokens."""
         raise NotImplementedError
 
-    def compare(self, head: Head, states: Tensor, batch: Batch, question: Question) -> Comparison:
+    def compare(self, head: Head, states: Tensor, batch: Batch, settings: KLSettings) -> Comparison:
         """Set the teacher beside the student, whose logits are `head.logits(states)`, on `batch.targets`."""
 
         def logits(rows: slice) -> Tensor:
             return self.logits({name: values[rows] for name, values in batch.per_token.items()})
 
-        return compare_logits(head, states, logits, batch.targets, question)
+        return compare_logits(head, states, logits, batch.targets, settings)
 
-    def judge(self, drawn: Comparison, notes: dict[str, Tensor]) -> Verdict:
+    def judge(self, drawn: Comparison, notes: dict[str, Tensor]) -> TokenCosts:
         """Sum up `compare` for a whole buffer, as it was drawn. All shapes are (B, T)."""
-        return Verdict(drawn.teacher_logps - drawn.student_logps, drawn.kl, drawn.kl.new_zeros(drawn.kl.shape))
+        return TokenCosts(
+            drawn.teacher_logps - drawn.student_logps, drawn.reverse_kl, torch.zeros_like(drawn.reverse_kl)
+        )
 
     def parts(self, rows: list[dict]) -> dict[str, tuple["Teacher", list[int]]]:
         """Who teaches which of these rows. A part with a name also gets metrics of its own."""

@@ -3,31 +3,29 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
-from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from trl_ext.minillm.config import MiniLLMConfig
-from trl_ext.minillm.divergence import Comparison, Question, compare_heads
+from trl_ext.minillm.divergence import Comparison, KLSettings, compare_logits
 from trl_ext.minillm.teachers.base import Teacher
 from trl_ext.minillm.teachers.prompts import ADVICE, encode_with, teacher_prompts
-from trl_ext.models.arguments import ModelOrName, name_of
+from trl_ext.models.arguments import ModelOrName, name_of, open_processing_class
 from trl_ext.models.heads import Head
 from trl_ext.models.loading import attach_adapter, hub_arguments, load_config, load_model, tokenizer_source
 from trl_ext.models.stops import stop_ids_of
 from trl_ext.models.tokens import special_ends
 from trl_ext.quantization import keep_4bit_trainable
 from trl_ext.requirements import require_extra
+from trl_ext.rollout import images
 from trl_ext.rollout.frozen import frozen_model, keeps_base, shares_trained_weights, tokenizer_of
 from trl_ext.rollout.models import CheckedModel, require_room
 from trl_ext.rollout.sequences import Batch, Rollouts, Sequences
-from trl_ext.runs.fingerprint import file_digest
-from trl_ext.runs.folders import weight_files
 from trl_ext.shards import is_sharded
 
 logger = logging.getLogger(__name__)
@@ -46,10 +44,13 @@ def own_tokenizer(source: ModelOrName, init_kwargs: dict, args: MiniLLMConfig) -
 
 class LocalTeacher(Teacher):
     is_local = True
-    settings = ("teacher_load_in_4bit", "teacher_adapter_name_or_path")
+    settings = ("teacher_model_revision", "teacher_load_in_4bit", "teacher_adapter_name_or_path")
 
-    def __init__(self, source: ModelOrName, tokenizer: Any, init_kwargs: dict) -> None:
-        self.source, self.tokenizer, self.init_kwargs = source, tokenizer, init_kwargs
+    def __init__(
+        self, source: ModelOrName, tokenizer: Any, init_kwargs: dict, processor: ProcessorMixin | None = None
+    ) -> None:
+        self.source, self.tokenizer, self.init_kwargs, self.processor = source, tokenizer, init_kwargs, processor
+        self._image_template: dict[str, Any] | None = None  # set once it is known to see images
 
     def check(self, args: MiniLLMConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         self.args, self.student_tokenizer = args, tokenizer
@@ -57,12 +58,31 @@ class LocalTeacher(Teacher):
         self._encode = partial(encode_with, None if alike else self.tokenizer, args)
         if isinstance(self.source, nn.Module) and (self.init_kwargs or args.teacher_load_in_4bit):
             raise ValueError(
-                "`teacher_model_init_kwargs` and `teacher_load_in_4bit` apply only to a teacher given by name."
+                "`teacher_model_init_kwargs`, `teacher_model_revision` and `teacher_load_in_4bit` apply only to a "
+                "teacher given by name."
             )
         if args.teacher_load_in_4bit:
             require_extra("quantization")
             if "quantization_config" in self.init_kwargs:
                 raise ValueError("Set `teacher_load_in_4bit` or the teacher's `quantization_config`, not both.")
+
+    def prepare_for_images(self, student_processor: ProcessorMixin) -> None:
+        if self._image_template is not None:
+            return
+        name, options = name_of(self.source), {"trust_remote_code": self.args.trust_remote_code} | self.init_kwargs
+        config: Any = self.source.config if isinstance(self.source, nn.Module) else load_config(name, **options)
+        if "vision_config" not in config.sub_configs:
+            raise ValueError(
+                f"The rows hold images, and the teacher (a {config.model_type} model) reads text only. It would judge "
+                "answers without seeing what they are about. Use a vision model as the teacher."
+            )
+        if self.processor is None:
+            if not name:
+                raise ValueError("The teacher needs its processor to see images. Pass `teacher_processing_class`.")
+            self.processor = open_processing_class(name, True, options["trust_remote_code"], **hub_arguments(options))
+        self._image_template = dict(self.args.chat_template_kwargs or {})
+        if not (self.args.teacher_own_template and self.processor.chat_template):
+            self._image_template["chat_template"] = student_processor.chat_template
 
     def load(self, student: CheckedModel, vocab_size: int | None = None) -> None:
         is_named_base = not isinstance(self.source, nn.Module) and self._names_base_of(student)
@@ -78,10 +98,8 @@ class LocalTeacher(Teacher):
         self.stop_ids: Sequence[int] = stop_ids_of(model, self.tokenizer)
 
     def identity(self) -> Any:
-        # A merged adapter leaves no trace in the model's name.
-        names = [name for name in (name_of(self.source), self.args.teacher_adapter_name_or_path) if name]
-        adapters = [list(map(file_digest, weight_files(Path(name)))) or name for name in names]
-        return "the student's base" if self._is_base else [self.model.model, adapters]
+        weights = "the student's base" if self._is_base else self.model.model
+        return [weights, self.tokenizer and self.tokenizer.chat_template]
 
     def _names_base_of(self, student: CheckedModel) -> bool:
         """Whether loading it would only give a second copy of the weights under the student's adapter."""
@@ -111,21 +129,33 @@ class LocalTeacher(Teacher):
     def _respell(self, student_ids: list[int]) -> list[int]:
         return student_ids
 
+    def _inputs(self, rows: list[dict], prompt_ids: list[list[int]]) -> tuple[list[list[int]], list[dict]]:
+        """Its own ids for the prompts and, where they hold images, what its own processor makes of those."""
+        if not images.holds_images(rows):
+            return self.prompts(rows, prompt_ids), []
+        own_rows = [
+            row
+            | {"prompt": row.get("teacher_prompt") or row["prompt"], "images": images.images_of(row), "image": None}
+            for row in rows
+        ]
+        processed = [images.process(self.processor, row, self._image_template) for row in own_rows]
+        return [ids for ids, _ in processed], [vision for _, vision in processed]
+
     def check_rows(self, rows: list[dict], prompt_ids: list[list[int]]) -> None:
-        prompts = self.prompts(rows, prompt_ids)
+        prompts, _ = self._inputs(rows, prompt_ids)
         if (highest := max(map(max, prompts))) >= self.model.model.config.get_text_config().vocab_size:
             raise ValueError(f"A prompt holds the token id {highest}, for which the teacher has no embedding.")
-        length = max(map(len, prompts)) + self.args.max_completion_length
+        length = max(map(len, prompts)) + (self.args.max_completion_length or 1)
         require_room(self.model.model, "teacher", length, "A prompt with `max_completion_length`", ADVICE)
 
     def read(self, rollouts: Rollouts) -> dict[str, Tensor]:
         states = rollouts.states.get(self.model.role)
-        if states is None:
-            states = self._states(self.prompts(rollouts.rows, rollouts.prompt_ids), rollouts.completion_ids)
-        return {"teacher_states": states}
+        return {"teacher_states": self._states(rollouts, rollouts.completion_ids) if states is None else states}
 
-    def _states(self, prompts: list[list[int]], completions: list[list[int]]) -> Tensor:
+    def _states(self, rollouts: Rollouts, completions: list[list[int]]) -> Tensor:
+        prompts, vision = self._inputs(rollouts.rows, rollouts.prompt_ids)
         sequences = Sequences.joined(prompts, completions, self.args.device)
+        sequences.vision = images.stacked(vision, self.args.device)
         require_room(self.model.model, "teacher", int(sequences.lengths.max()), "A rollout", ADVICE)
         return self.model.score(sequences, self.model.states)
 
@@ -135,9 +165,9 @@ class LocalTeacher(Teacher):
     def cut_logps(self, sequences: Sequences, temperature: float, stop_ids: Sequence[int]) -> Tensor:
         return self.model.cut_logps(sequences, sequences.per_token["teacher_states"], temperature, stop_ids)
 
-    def compare(self, head: Head, states: Tensor, batch: Batch, question: Question) -> Comparison:
-        own = self.model.head(), batch.per_token["teacher_states"]
-        return compare_heads(head, states, *own, batch.targets, question)
+    def compare(self, head: Head, states: Tensor, batch: Batch, settings: KLSettings) -> Comparison:
+        own_head, own_states = self.model.head(), batch.per_token["teacher_states"]
+        return compare_logits(head, states, lambda rows: own_head.logits(own_states[rows]), batch.targets, settings)
 
 
 def _prompts_alike(own: PreTrainedTokenizerBase, student: PreTrainedTokenizerBase) -> bool:

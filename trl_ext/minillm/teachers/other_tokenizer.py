@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from trl_ext.minillm.config import MiniLLMConfig
-from trl_ext.minillm.divergence import NEVER, Comparison, Question, distribution, in_chunks
-from trl_ext.minillm.teachers.base import Verdict
+from trl_ext.minillm.divergence import NEVER, Comparison, KLSettings, distribution, divergences
+from trl_ext.minillm.teachers.base import TokenCosts
 from trl_ext.minillm.teachers.local import LocalTeacher
 from trl_ext.minillm.teachers.spelling import STOP, Chunk, Speller, align, shared_classes
 from trl_ext.models.heads import Head
@@ -83,7 +83,7 @@ class OtherTokenizerTeacher(LocalTeacher):
         """For each of the student's tokens, notes on the chunk that it lies in."""
         classes, device = self.classes[1], self.args.device
         completions, chunks = zip(*map(self._align_completion, rollouts.completion_ids), strict=True)
-        states = self._states(self.prompts(rollouts.rows, rollouts.prompt_ids), list(completions))
+        states = self._states(rollouts, list(completions))
         own = Sequences.joined([[0]] * len(states), list(completions), device)
         logps, ended = self.model.score_states(own, states, self._score_own).unbind(2)
 
@@ -103,41 +103,41 @@ class OtherTokenizerTeacher(LocalTeacher):
             "canonical": canonical.bool(),
         }
 
-    def _score_own(self, head: Head, states: Tensor, targets: Tensor) -> Tensor:
+    def _score_own(self, logits: Tensor, targets: Tensor) -> Tensor:
         """For each of its own tokens, (N, 2): the log-probability, and the chance that it meant no longer token.
 
         Where it would have gone on, as from "un" to "under", what it predicts after "un" says nothing of the text.
         """
         temperature, classes = self.args.kd_temperature if self.student.model.training else 1, self.classes[1]
-        logps, ids = (head.logits(states) / temperature).log_softmax(1), targets[:, None]
+        logps, ids = (logits / temperature).log_softmax(1), targets[:, None]
         of_class = logps.where(classes == classes[ids], NEVER).logsumexp(1, keepdim=True)
         own = of_class.where(classes[ids] == STOP, logps.gather(1, ids))
         return torch.cat([own, (own - of_class).exp().where(self.is_shared[ids], 1.0)], 1)
 
-    def compare(self, head: Head, states: Tensor, batch: Batch, question: Question) -> Comparison:
+    def compare(self, head: Head, states: Tensor, batch: Batch, settings: KLSettings) -> Comparison:
         """Its `teacher_logps` stand on the classes: log q(y) + log p(first class) − log q(first class)."""
-        notes, stops, own_head = batch.per_token, batch.targets.new_tensor(question.stop_ids), self.model.head()
+        notes, stops, own_head = batch.per_token, batch.targets.new_tensor(settings.stop_ids), self.model.head()
         student_classes, teacher_classes = self.classes
 
         def class_logps(probabilities: Tensor, classes: Tensor) -> Tensor:
             sums = probabilities.new_zeros(len(probabilities), self.class_count).index_add(1, classes, probabilities)
             return sums.clamp(min=_FLOOR).log()
 
-        def chunk(states: Tensor, rows: slice) -> tuple[Tensor, ...]:
+        def chunk(logits: Tensor, rows: slice) -> Comparison:
             targets = batch.targets[rows]
             with torch.no_grad():
-                logits = own_head.logits(notes["teacher_states"][rows])
-                log_p = class_logps((logits / question.kl_temperature).softmax(1), teacher_classes)
-            logps, all_logps = distribution(head.logits(states), targets, stops, question)
-            q = all_logps.exp()
-            log_q = class_logps(q, student_classes)
-            kl = (log_q.exp() * (log_q - log_p)).sum(1) * (notes["opens"] * notes["trust"])[rows]
+                own_logits = own_head.logits(notes["teacher_states"][rows])
+                log_p = class_logps((own_logits / settings.kl_temperature).softmax(1), teacher_classes)
+            logps, all_logps = distribution(logits, targets, stops, settings)
+            log_q = class_logps(all_logps.exp(), student_classes)
+            reverse, forward, *entropies = divergences(log_q, log_p)
+            weight = (notes["opens"] * notes["trust"])[rows]
             seen = log_p.gather(1, notes["first_class"][rows, None]) - log_q.gather(1, student_classes[targets, None])
-            return logps, (logps + seen[:, 0]).detach(), kl, -(q.detach() * all_logps.detach()).sum(1)
+            return Comparison(logps, (logps + seen[:, 0]).detach(), weight * reverse, weight * forward, *entropies)
 
-        return in_chunks(chunk, states, max(len(head.weight), len(own_head.weight)))
+        return Comparison(*head.reduce(states, chunk, width=len(own_head.weight)))
 
-    def judge(self, drawn: Comparison, notes: dict[str, Tensor]) -> Verdict:
+    def judge(self, drawn: Comparison, notes: dict[str, Tensor]) -> TokenCosts:
         start, stop = notes["start"], notes["stop"]
         log_ratios = notes["chunk_logps"] - _sums_between(drawn.student_logps, start, stop)
         unseen = (drawn.teacher_logps - drawn.student_logps).gather(1, start) - log_ratios
@@ -147,7 +147,7 @@ class OtherTokenizerTeacher(LocalTeacher):
         closes = stop - 1 == torch.arange(stop.size(1), device=stop.device)
         # The token after a chunk decided that the teacher's token ended there, so it answers for the chunk too.
         own_costs = unseen + unseen.roll(1, 1) * (notes["opens"] & (start > 0))
-        return Verdict(log_ratios * closes, drawn.kl + unseen * notes["opens"], own_costs)
+        return TokenCosts(log_ratios * closes, drawn.reverse_kl + unseen * notes["opens"], own_costs)
 
 
 def _sums_between(values: Tensor, start: Tensor, stop: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from trl_ext.minillm.config import MiniLLMConfig
-from trl_ext.minillm.divergence import NEVER, Comparison, Question, distribution, in_chunks
+from trl_ext.minillm.divergence import NEVER, Comparison, KLSettings, distribution, divergences
 from trl_ext.minillm.teachers.base import Teacher
 from trl_ext.minillm.teachers.prompts import ADVICE, encode_with, teacher_prompts
 from trl_ext.minillm.teachers.server import CONNECTIONS, Server
@@ -48,9 +48,10 @@ class ServedTeacher(Teacher):
         self.url, self.tokenizer = url, tokenizer
 
     def check(self, args: MiniLLMConfig, tokenizer: PreTrainedTokenizerBase) -> None:
-        if args.truncation:
+        if args.truncation or args.samples_opaquely:
             raise ValueError(
-                "A served teacher's loss needs samples from the whole tail. Leave `top_k` and `top_p` off."
+                "A served teacher's loss needs samples from the whole tail. Leave `top_k`, `top_p`, `min_p` "
+                "and penalties off."
             )
         if args.kd_temperature != 1:
             raise ValueError("A server scores prompts at temperature 1, so `kd_temperature` must be 1.")
@@ -110,7 +111,7 @@ class ServedTeacher(Teacher):
         return _together(one, rows, prompt_ids)
 
     def check_rows(self, rows: list[dict], prompt_ids: list[list[int]]) -> None:
-        length = max(map(len, self.prompts(rows, prompt_ids))) + self.args.max_completion_length + 1
+        length = max(map(len, self.prompts(rows, prompt_ids))) + (self.args.max_completion_length or 1) + 1
         if self.room is not None and length > self.room:
             raise ValueError(
                 f"A prompt with `max_completion_length` takes {length} tokens on the teacher's server, which has room "
@@ -143,8 +144,8 @@ class ServedTeacher(Teacher):
         drawn = [entries[str(token)]["logprob"] for entries, token in zip(maps, completion, strict=True)]
         return table[..., 1].long(), table[..., 0].float(), torch.tensor(drawn, dtype=torch.float32)
 
-    def compare(self, head: Head, states: Tensor, batch: Batch, question: Question) -> Comparison:
-        notes, targets, stops = batch.per_token, batch.targets, batch.targets.new_tensor(question.stop_ids)
+    def compare(self, head: Head, states: Tensor, batch: Batch, settings: KLSettings) -> Comparison:
+        notes, targets, stops = batch.per_token, batch.targets, batch.targets.new_tensor(settings.stop_ids)
         ids, log_p = notes["top_ids"], notes["top_logps"]
         # STOP gets a column of its own. It is among the top tokens if any stop id is.
         is_stop, drew_stop = (ids[..., None] == stops).any(-1), (targets[:, None] == stops).any(-1)
@@ -154,16 +155,24 @@ class ServedTeacher(Teacher):
         in_top = (ids == drawn).any(1)
         teacher_logps = log_p.where(ids == drawn, NEVER).amax(1).where(in_top, notes["drawn_logps"])
 
-        def chunk(states: Tensor, rows: slice) -> tuple[Tensor, ...]:
-            logps, log_q = distribution(head.logits(states), targets[rows], stops, question)
+        def chunk(logits: Tensor, rows: slice) -> Comparison:
+            logps, log_q = distribution(logits, targets[rows], stops, settings)
             picked = log_q.gather(1, torch.cat([drawn[rows], ids[rows].clamp(min=0)], 1))
             sampler_logps = notes["sampler_logps"][rows] if "sampler_logps" in notes else logps.detach()
             weight = (picked[:, 0] - sampler_logps).exp() * ~in_top[rows]
             top = picked[:, 1:].where(ids[rows] >= 0, NEVER)
             kl = top_k_kl(top, log_p[rows], picked[:, 0] - teacher_logps[rows], weight)
-            return logps, teacher_logps[rows], kl, -(log_q.exp() * log_q).sum(1).detach()
+            # A server gives no more than its top tokens, so all the others count as one for these two.
+            _, forward_kl, _, teacher_entropy = divergences(_with_tail(top), _with_tail(log_p[rows]))
+            return Comparison(
+                logps, teacher_logps[rows], kl, forward_kl, -(log_q.exp() * log_q).sum(1), teacher_entropy
+            )
 
-        return in_chunks(chunk, states, len(head.weight))
+        return Comparison(*head.reduce(states, chunk))
+
+
+def _with_tail(logps: Tensor) -> Tensor:
+    return torch.cat([logps, (1 - logps.exp().sum(1, keepdim=True)).clamp(min=_FLOOR).log()], 1)
 
 
 def _together(function: Any, *arguments: Any) -> list:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from trl_ext.minillm.config import MiniLLMConfig
-from trl_ext.minillm.divergence import Comparison, Question
-from trl_ext.minillm.teachers.base import Teacher, Verdict
+from trl_ext.minillm.divergence import Comparison, KLSettings
+from trl_ext.minillm.teachers.base import Teacher, TokenCosts
+from trl_ext.models.arguments import Rows
 from trl_ext.models.heads import Head
 from trl_ext.rollout.models import CheckedModel
 from trl_ext.rollout.sequences import Batch, Rollouts, Sequences
@@ -39,6 +40,10 @@ class SeveralTeachers(Teacher):
         for teacher in self.teachers.values():
             teacher.check(args, tokenizer)
 
+    def prepare_for_images(self, student_processor: ProcessorMixin) -> None:
+        for teacher in self.teachers.values():
+            teacher.prepare_for_images(student_processor)
+
     def load(self, student: CheckedModel) -> None:
         if student.runner.zero3 or is_sharded(student.model):
             raise ValueError(
@@ -65,7 +70,7 @@ class SeveralTeachers(Teacher):
     def identity(self) -> Any:
         return {name: teacher.identity() for name, teacher in self.teachers.items()}
 
-    def check_dataset(self, rows: Any) -> None:
+    def check_dataset(self, rows: Rows) -> None:
         if isinstance(rows, Dataset) and "teacher_id" in rows.column_names:
             self.parts([{"teacher_id": name} for name in set(rows["teacher_id"])])
         else:
@@ -99,30 +104,32 @@ class SeveralTeachers(Teacher):
                 logps = teacher.cut_logps(notes, temperature, stop_ids).where(owners == index, logps)
         return logps
 
-    def compare(self, head: Head, states: Tensor, batch: Batch, question: Question) -> Comparison:
-        def ask(index: int, teacher: Teacher, own: Any) -> Tensor:
+    def compare(self, head: Head, states: Tensor, batch: Batch, settings: KLSettings) -> Comparison:
+        def ask(index: int, teacher: Teacher, own: Tensor | slice) -> Tensor:
             part = replace(batch, targets=batch.targets[own], per_token=_notes_of(index, batch.per_token, own))
-            return torch.stack(teacher.compare(head, states[own], part, question))
+            return torch.stack(teacher.compare(head, states[own], part, settings))
 
-        if not question.reverse:  # a corpus belongs to no teacher, so all of them count alike
+        if settings.on_corpus:  # a corpus belongs to no teacher, so all of them count alike
             answers = [ask(*numbered, slice(None)) for numbered in enumerate(self.teachers.values())]
             return Comparison(*torch.stack(answers).mean(0))
-        table = head.logits(states[:0]).sum() + states.new_zeros(len(Comparison._fields), len(states)).float()
+        # A batch may have no scored token, and every weight must still take part in the backward pass.
+        nothing = 0.0 if len(states) else head.logits(states).sum()
+        table = nothing + states.new_zeros(len(Comparison._fields), len(states), dtype=torch.float32)
         for index, teacher in enumerate(self.teachers.values()):
             if len(own := (batch.per_token["teacher_index"] == index).nonzero()[:, 0]):
                 table = table.index_copy(1, own, ask(index, teacher, own))
         return Comparison(*table)
 
-    def judge(self, drawn: Comparison, notes: dict[str, Tensor]) -> Verdict:
-        table = drawn.kl.new_zeros(len(Verdict._fields), *drawn.kl.shape)
+    def judge(self, drawn: Comparison, notes: dict[str, Tensor]) -> TokenCosts:
+        table = drawn.reverse_kl.new_zeros(len(TokenCosts._fields), *drawn.reverse_kl.shape)
         for index, teacher in enumerate(self.teachers.values()):
             if (own := notes["teacher_index"][:, 0] == index).any():
                 part = Comparison(*(values[own] for values in drawn))
                 table[:, own] = torch.stack(teacher.judge(part, _notes_of(index, notes, own)))
-        return Verdict(*table)
+        return TokenCosts(*table)
 
 
-def _notes_of(index: int, notes: dict[str, Tensor], own: Any) -> dict[str, Tensor]:
+def _notes_of(index: int, notes: dict[str, Tensor], own: Tensor | slice) -> dict[str, Tensor]:
     """One teacher's notes and the trainer's, on the rows or tokens `own`."""
     kept = (name for name in notes if name.startswith(f"{index}/") or not name[0].isdigit())
     return {name.removeprefix(f"{index}/"): notes[name][own] for name in kept}
