@@ -1,5 +1,6 @@
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from trl_ext.minillm.config import MiniLLMConfig
 from trl_ext.minillm.divergence import Comparison, KLSettings, compare_logits
 from trl_ext.models.arguments import Rows
 from trl_ext.models.heads import Head
+from trl_ext.rollout.logs import RowRatios
 from trl_ext.rollout.models import CheckedModel
 from trl_ext.rollout.sequences import Batch, Rollouts, Sequences
 
@@ -32,12 +34,14 @@ class Teacher:
             tokens (`teacher_mixed_alpha`) and score a corpus (`kd_ratio`).
         models: Those that it runs in this process.
         settings: The `teacher_...` fields of the config that it reads.
+        defaults: Values that suit it better than the usual ones, for fields of the config that the user left open.
     """
 
     stop_ids: Sequence[int] = ()
     is_local = False
     models: Sequence[CheckedModel] = ()
     settings: Sequence[str] = ()
+    defaults: Mapping[str, float] = MappingProxyType({})
 
     def check(self, args: MiniLLMConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         """Refuse what cannot work with these settings and the student's tokenizer. No weights have loaded yet."""
@@ -58,7 +62,7 @@ class Teacher:
     def pool(self, stop_ids: Sequence[int]) -> None:
         """Take note of all the student's ids that end an answer, its own `stop_ids` among them."""
 
-    def identity(self) -> Any:
+    def identity(self) -> object:
         """What tells it from another teacher, so that `resume_from_checkpoint="auto"` knows its own checkpoints."""
         return [type(self), vars(self)]
 
@@ -90,6 +94,10 @@ class Teacher:
         return TokenCosts(
             drawn.teacher_logps - drawn.student_logps, drawn.reverse_kl, torch.zeros_like(drawn.reverse_kl)
         )
+
+    def figures(self, sequences: Sequences) -> RowRatios:
+        """What to log about its notes, which are in `sequences.per_token`. Every process must give the same names."""
+        return {}
 
     def parts(self, rows: list[dict]) -> dict[str, tuple["Teacher", list[int]]]:
         """Who teaches which of these rows. A part with a name also gets metrics of its own."""

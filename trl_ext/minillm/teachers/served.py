@@ -42,7 +42,7 @@ def top_k_kl(log_q: Tensor, log_p: Tensor, drawn_gap: Tensor, drawn_weight: Tens
 
 
 class ServedTeacher(Teacher):
-    settings = ("teacher_top_k", "teacher_timeout", "teacher_retries")
+    settings = ("teacher_top_k", "teacher_timeout", "teacher_retries", "teacher_served_name")
 
     def __init__(self, url: str, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self.url, self.tokenizer = url, tokenizer
@@ -62,7 +62,8 @@ class ServedTeacher(Teacher):
             self._check_vocabulary(tokenizer)
         else:
             check_same_tokens(tokenizer, self.tokenizer, "served teacher")
-        self.server.score(self.name, [[0, 1]], args.teacher_top_k)
+        self.top_k = args.teacher_top_k or 20
+        self.server.score(self.name, [[0, 1]], self.top_k)
         self.stop_ids = self._end_of_turn(tokenizer)
 
     def _check_vocabulary(self, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -126,7 +127,7 @@ class ServedTeacher(Teacher):
 
         def ask(start: int) -> list[tuple[Tensor, ...]]:
             group = pairs[start : start + ROWS_PER_REQUEST]
-            scores = self.server.score(self.name, [a + b for a, b in group], self.args.teacher_top_k)
+            scores = self.server.score(self.name, [a + b for a, b in group], self.top_k)
             return [self._notes(maps[len(a) :], b) for maps, (a, b) in zip(scores, group, strict=True)]
 
         rows = [row for group in _together(ask, range(0, len(pairs), ROWS_PER_REQUEST)) for row in group]
@@ -135,7 +136,7 @@ class ServedTeacher(Teacher):
 
     def _notes(self, maps: list[Any], completion: list[int]) -> tuple[Tensor, ...]:
         """Unused places have the id −1. The top tokens must not depend on which one was drawn."""
-        k, size, tops = self.args.teacher_top_k, self.student.vocab_size, []
+        k, size, tops = self.top_k, self.student.vocab_size, []
         for entries in maps:
             top = sorted((-entry["logprob"], int(token)) for token, entry in entries.items())[:k]
             top = [(-cost, token) for cost, token in top if token < size]  # a head may have padding rows
