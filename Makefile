@@ -3,7 +3,7 @@ DEVICE ?= cpu
 VERSIONS ?= trl transformers
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+PYTEST := $(BIN)/pytest -n 2
 
 .PHONY: demo test test-all test-fast test-gpu test-latest lint docs peers bench
 

@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
+from trl.chat_template_utils import qwen3_chat_template
 
 from tests import tiny
 from trl_ext import assets
@@ -13,9 +14,18 @@ from trl_ext import assets
 HUB_NAME = re.compile(r"\b(?:HuggingFaceTB|Qwen|distilbert|google-bert|openai-community)/[\w.-]*\w|\bdistilgpt2\b")
 
 
-def save_stand_in(name, folder):
+def tool_tokenizer():
+    """Qwen3's template, with a whole call as one token, so that a random model calls the example's tool."""
     tokenizer = tiny.tokenizer(string.printable)
-    fields = {"vocab_size": len(tokenizer), "seed": zlib.crc32(name.encode())}
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "extra_special_tokens": ["<|im_start|>"]})
+    tokenizer.add_tokens(['<tool_call>\n{"name": "multiply", "arguments": {"a": 6, "b": 7}}\n</tool_call>'])
+    tokenizer.chat_template = qwen3_chat_template
+    return tokenizer
+
+
+def save_stand_in(name, folder):
+    tokenizer = tool_tokenizer() if name.startswith("Qwen/Qwen3") else tiny.tokenizer(string.printable)
+    fields = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "seed": zlib.crc32(name.encode())}
     if "sst-2" in name:
         labels = {0: "NEGATIVE", 1: "POSITIVE"}
         model = tiny.causal_lm("bert", auto_class=AutoModelForSequenceClassification, id2label=labels, **fields)

@@ -12,10 +12,12 @@ from tests.contract.case import all_cases
 from trl_ext.finite import StopOnNonFinite
 
 CASES = all_cases()
+# An idle rank needs the two-process matrix. In one process, that case repeats `editflow`.
+PARAMS = [pytest.param(name, marks=[pytest.mark.sweep] if name == "editflow_idle_rank" else []) for name in CASES]
 with_and_without_lora = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=PARAMS)
 def case(request, tmp_path_factory):
     case = CASES[request.param](tmp_path_factory.mktemp(request.param))
     case.prepare()
@@ -108,8 +110,15 @@ def test_qlora_trains(case, build, monkeypatch):
     assert any(not torch.equal(start[name], weight) for name, weight in trainable(trainer).items())
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf])
-@pytest.mark.parametrize("term", ["loss", "gradient"])
+@pytest.mark.parametrize(
+    ("term", "value"),
+    [
+        ("loss", math.nan),
+        ("gradient", math.inf),
+        pytest.param("loss", math.inf, marks=pytest.mark.sweep),
+        pytest.param("gradient", math.nan, marks=pytest.mark.sweep),
+    ],
+)
 def test_a_non_finite_number_stops_the_run_before_any_update(build, term, value):
     trainer = build(max_steps=3, logging_steps=1)
     if type(trainer) is SFTTrainer:  # a method with no trainer of its own

@@ -63,6 +63,20 @@ BACKENDS = {
     "ulysses": Backend("ulysses", ["sft"], "moments", 2, ULYSSES, ONE_BATCH),
 }
 
+# What `make test` runs: each of our trainers under DDP and ZeRO-3, and each variant and way of sharding once.
+QUICK = {
+    "ddp": ["minillm+sampled", "several+resume", "ppo+resume", "editflow_idle_rank", "parscale", "backdoor_sft"],
+    "fsdp": ["minillm", "ppo+tied+sampled", "editflow", "parscale"],
+    "zero2": ["minillm+lora", "ppo", "backdoor_crow"],
+    "zero3": [
+        *["sft+tied", "dpo", "minillm", "minillm+lockstep+cut+sampled", "ppo-value-model"],
+        *["editflow+resume", "parscale+lora", "backdoor_simulate"],
+    ],
+    "autotp": ["sft"],
+    "ulysses": ["sft"],
+}
+assert all(set(cells) <= set(BACKENDS[name].cells) for name, cells in QUICK.items())
+
 
 def case_of(cell, root):
     return CASES[cell.split("+")[0]](root / cell / "start")

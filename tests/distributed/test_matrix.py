@@ -13,12 +13,18 @@ import torch
 from safetensors.torch import load_file
 
 from tests.distributed import worker
-from tests.distributed.cells import BACKENDS, case_of, prepare
+from tests.distributed.cells import BACKENDS, QUICK, case_of, prepare
 from tests.launch import run_script
 
 pytestmark = pytest.mark.slow
+
+
+def sweep_unless(is_quick):
+    return [] if is_quick else [pytest.mark.sweep]
+
+
 MATRIX = [
-    pytest.param(name, cell, marks=pytest.mark.xdist_group(name))
+    pytest.param(name, cell, marks=[pytest.mark.xdist_group(name), *sweep_unless(cell in QUICK.get(name, []))])
     for name, backend in BACKENDS.items()
     for cell in backend.cells
 ]

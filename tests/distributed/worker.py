@@ -54,13 +54,13 @@ def gathered(parameter):
 class Record(TrainerCallback):
     def __init__(self, trainer, folder):
         self.trainer, self.folder, self.longest_completions = trainer, folder, []
-        if hasattr(trainer, "_sample"):
-            self.sample, trainer._sample = trainer._sample, self.sample_and_measure
+        if hasattr(trainer, "_roll_out"):
+            self.sample, trainer._roll_out = trainer._roll_out, self.sample_and_measure
 
     def sample_and_measure(self, rows):
-        rollouts = self.sample(rows)
+        rollouts, generated = self.sample(rows)
         self.longest_completions.append(max(map(len, rollouts.completion_ids)))
-        return rollouts
+        return rollouts, generated
 
     def on_train_end(self, args, state, control, model, optimizer, **kwargs):
         while hasattr(optimizer, "optimizer"):  # Accelerate's and DeepSpeed's wrappers

@@ -16,8 +16,8 @@ OPENINGS = {
     "minillm": (
         "--model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --dataset_name prompts.csv --dataset_kind prompt "
         "--teacher_model_name_or_path HuggingFaceTB/SmolLM2-360M-Instruct --output_dir outputs/student",
-        [*MODEL_AND_DATA, "teacher_model_name_or_path", "dataset_kind", "max_completion_length", "long_term"]
-        + TRAINING,
+        [*MODEL_AND_DATA, "teacher_model_name_or_path", "dataset_kind", "max_completion_length"]
+        + ["forward_kl_weight", "use_vllm", *TRAINING],
     ),
     "ppo": (
         "--model_name_or_path HuggingFaceTB/SmolLM2-360M-Instruct --dataset_name sums.jsonl "
