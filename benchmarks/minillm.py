@@ -15,10 +15,17 @@ from benchmarks.shapes import WORKLOADS, Workload, quiet
 from tests.minillm.reference import NaiveMiniLLM
 from tests.rollout import naive
 from trl_ext import MiniLLMConfig, MiniLLMTrainer, load_data
+from trl_ext.minillm.divergence import KLSettings, compare_logits
+from trl_ext.models.heads import Head
 
 
 def _trainer(work: Workload, teacher: PreTrainedModel, passes: int, **settings: Any) -> MiniLLMTrainer:
-    lengths = {"max_completion_length": work.new_tokens, "num_iterations": passes, "max_steps": passes}
+    lengths = {
+        "max_completion_length": work.new_tokens,
+        "num_iterations": passes,
+        "steps_per_generation": 1,
+        "max_steps": passes,
+    }
     args = MiniLLMConfig(use_cuda_graphs=work.device == "cuda", **lengths, **settings, **work.training_args())
     rows = {"train_dataset": work.dataset(), "processing_class": work.tokenizer()}
     return quiet(MiniLLMTrainer(work.model(work.student), teacher, args=args, **rows))
@@ -53,7 +60,9 @@ def real_chats(bench: Bench) -> None:
     }
     settings = {"max_completion_length": 64, "max_steps": 1, "learning_rate": 0.0} | WORKLOADS["cpu"].training_args()
     stock = DistillationTrainer(deepcopy(student), teacher, args=DistillationConfig(beta=1.0, **settings), **rows)
-    ours = MiniLLMTrainer(student, teacher, args=MiniLLMConfig(num_iterations=1, **settings), **rows)
+    ours = MiniLLMTrainer(
+        student, teacher, args=MiniLLMConfig(num_iterations=1, steps_per_generation=1, **settings), **rows
+    )
     peer = "`DistillationTrainer`"
     bench.compare("MiniLLM step, real chats", quiet(ours).train, {peer: quiet(stock).train}, {peer: 1.25})
     lengths = [each.state.log_history[-1].get("completions/mean_length") for each in (ours, stock)]
@@ -80,8 +89,34 @@ def four_passes(bench: Bench) -> None:
     bench.compare("MiniLLM, four passes", ours.train, {peer: naive_steps}, {} if bench.size == "cuda" else {peer: 1.5})
 
 
+def head_precision(bench: Bench) -> None:
+    """The KL between real GPT-2 models, with a head's inputs rounded as tensor cores take them. It needs the Hub."""
+    if bench.size != "cpu":
+        return
+    names = "distilbert/distilgpt2", "openai-community/gpt2"
+    models = [AutoModelForCausalLM.from_pretrained(name, dtype="float32") for name in names]
+    text = " ".join(load_data("sample:corpus", kind="text")["train"]["text"])
+    ids = AutoTokenizer.from_pretrained(names[0])(text, return_tensors="pt").input_ids[:, :512]
+
+    @torch.no_grad()
+    def reverse_kl(half: torch.dtype | None) -> torch.Tensor:
+        student, teacher = (Head(model.lm_head.weight, None, half=half) for model in models)
+        return compare_logits(student, states[0], lambda at: teacher.logits(states[1][at]), ids[0], KLSettings())[2]
+
+    with torch.no_grad():
+        states = [model.base_model(ids).last_hidden_state[0] for model in models]
+    exact = reverse_kl(None)
+    errors = reverse_kl(torch.bfloat16) - exact
+    bench.record(
+        "GPT-2's KL from bfloat16 inputs",
+        kl=exact.mean().item(),
+        error=errors.mean().abs().item(),
+        mean_error_of_a_token=errors.abs().mean().item(),
+    )
+
+
 def memory(bench: Bench) -> None:
     record_scaling(bench, "MiniLLM", lambda work: _trainer(work, work.model(work.teacher), passes=1))
 
 
-CASES = [one_pass, real_chats, four_passes, memory]
+CASES = [one_pass, real_chats, four_passes, head_precision, memory]

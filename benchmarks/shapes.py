@@ -17,6 +17,8 @@ _SHAPES = {
     "SmolLM2-360M": ("llama", True, (960, 2560, 32, 15, 5)),
     "Qwen2.5-0.5B": ("qwen2", True, (896, 4864, 24, 14, 2)),
     "Qwen2.5-7B": ("qwen2", False, (3584, 18944, 28, 28, 4)),
+    "Qwen3-0.6B": ("qwen3", True, (1024, 3072, 28, 16, 8)),
+    "Qwen3-8B": ("qwen3", False, (4096, 12288, 36, 32, 8)),
 }
 
 
@@ -32,11 +34,11 @@ class Workload:
 
     def model(self, shape: str, auto_class: Any = AutoModelForCausalLM, **fields: Any) -> PreTrainedModel:
         family, tied, sizes = _SHAPES[shape]
+        dtype = fields.pop("dtype", torch.bfloat16 if self.device == "cuda" else torch.float32)
         fields |= dict(zip(_FIELDS, sizes, strict=True))
         ids = {"vocab_size": self.vocab_size, "eos_token_id": 0, "pad_token_id": 1, "bos_token_id": None}
         config = AutoConfig.for_model(family, tie_word_embeddings=tied, **ids, **fields)
         with torch.device(self.device):
-            dtype = torch.bfloat16 if self.device == "cuda" else torch.float32
             return auto_class.from_config(config, dtype=dtype).eval()
 
     def tokenizer(self) -> PreTrainedTokenizerFast:

@@ -22,7 +22,7 @@ from trl_ext.parscale.families import (
 )
 from trl_ext.requirements import require_supported_trl
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # These names load on first use: TRL's trainers take seconds to import.
 _LAZY_NAMES = {

@@ -63,6 +63,13 @@ class Machine:
         self.splits_models = False  # whether `device_map="auto"` uses both devices
         self.home = CPU  # where an operator without tensor inputs puts its result
 
+    def run(self, operator, args, kwargs):
+        """Only CUDA multiplies 16-bit inputs into float32. Their products are exact there, so a cast is the same."""
+        if operator in (aten.mm.dtype_out, aten.addmm.dtype_out):
+            *tensors, dtype = args
+            return operator.overloadpacket.out(*(tensor.to(dtype) for tensor in tensors), **kwargs)
+        return operator(*args, **kwargs)
+
     def wait(self, reason):
         if self.capturing is not None:
             raise DeviceError(f"{reason} is not permitted while a graph is being captured")
@@ -189,7 +196,7 @@ class Operators(TorchDispatchMode):
                     raise DeviceError(f"{operator} runs on {device}, where no stream is being captured")
                 result = self.machine.capturing.record(operator, args, kwargs)
             else:
-                result = operator(*args, **kwargs)
+                result = self.machine.run(operator, args, kwargs)
             if not operator.is_view and operator.overloadpacket is not aten.set_:
                 for tensor in tensors_in([result]):
                     _claim(tensor, device)

@@ -1,6 +1,9 @@
 """The teachers, references, critics and reward models that work beside the model being trained."""
 
+import copy
+
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 from tests import tiny
@@ -9,7 +12,8 @@ from tests.minillm.vocabularies import byte_level
 from tests.pretend_cuda.device import FIRST, SECOND
 from tests.pretend_cuda.placement import assert_same_figures, devices, figures
 from tests.pretend_cuda.rollouts import minillm, ppo, trained
-from tests.rollout import toy
+from tests.rollout import tool_use, toy, vision
+from tests.rollout.test_images import pair
 
 MAPS = {"second": ({"": "cuda:1"}, {SECOND}), "split": ("auto", {FIRST, SECOND})}
 
@@ -92,3 +96,38 @@ def test_a_reward_model_scores_a_batch_at_a_time(cuda, tmp_path, classifier_path
     trainer.train()
     assert devices(reward) == {FIRST}
     assert rows == [2, 2, 2, 2], "a whole buffer may not fit in memory"
+
+
+@pytest.mark.parametrize("kind", ["tools", "images"])
+def test_tools_and_images(request, tmp_path, kind):
+    def run(**device):
+        if kind == "tools":
+            options = {"model": copy.deepcopy(guesser), "teacher_model": toy.sharp_teacher(vocab_size=18)}
+            options |= {"processing_class": tool_use.tokenizer(), "train_dataset": tool_use.rows()}
+            options["tools"] = [tool_use.look]
+        else:
+            options = pair(vision.llava, vision.qwen2_vl) | {"train_dataset": vision.rows()}
+        return trained(minillm(tmp_path, **options, max_steps=1, **device))
+
+    guesser = tool_use.guesser() if kind == "tools" else None
+    expected = figures(run(use_cpu=True))
+    request.getfixturevalue("cuda")
+    assert_same_figures(run(), expected)
+
+
+@pytest.mark.parametrize("method", [minillm, ppo])
+def test_under_bf16_every_product_with_a_head_has_bfloat16_inputs(cuda, tmp_path, monkeypatch, method):
+    """The tokenizer has 19 ids, which no other size equals."""
+    options = {"model": tiny.causal_lm(vocab_size=19), "processing_class": tiny.tokenizer("abcdefghijklm")}
+    options |= {"teacher_model": toy.sharp_teacher(vocab_size=19)} if method is minillm else {}
+    trainer, dtypes, run = method(tmp_path, **options, bf16=True, max_steps=1), set(), cuda.run
+
+    def watch(operator, args, kwargs):
+        if operator.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            left, right = list(filter(torch.is_tensor, args))[-2:]
+            dtypes.update([left.dtype] if 19 in right.shape or 19 in left.shape else [])
+        return run(operator, args, kwargs)
+
+    monkeypatch.setattr(cuda, "run", watch)
+    trainer.train()
+    assert dtypes == {torch.bfloat16}

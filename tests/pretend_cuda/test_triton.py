@@ -9,6 +9,7 @@ from tests.launch import run_script
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton, which is built for Linux only")
 def test_interpreted_kernels_give_the_same_losses_and_gradient_norms(tmp_path):
     # Triton reads the variable as it is imported, so this needs a process of its own.

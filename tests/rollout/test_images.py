@@ -5,10 +5,10 @@ import torch
 from datasets import Dataset
 from PIL import Image
 from torch.testing import assert_close
-from transformers import AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-from tests import tiny
-from tests.rollout import naive, toy, vision
+from tests import tiny, wrappers
+from tests.rollout import families, naive, toy, vision
 from trl_ext import Teacher
 from trl_ext.rollout.frozen import copy_of
 
@@ -115,3 +115,21 @@ def test_a_saved_wrapper_trains_by_name_and_keeps_its_processor(request, tmp_pat
     logits = [vision.own_logits(*each, vision.rows()[0], [6, 7]) for each in (saved, (trainer.model, saved[1]))]
     assert_close(*logits)
     assert (logits[0] - vision.own_logits(*vision.gemma3(), vision.rows()[0], [6, 7])).abs().max() > 1e-3
+
+
+def wrapper(family, seed):
+    text = wrappers.TEXT | {"vocab_size": 16, "initializer_range": 0.1}
+    if family == "qwen3_5":
+        text |= {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8}
+        text |= {"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    if family == "gemma4":
+        text |= {"vocab_size_per_layer_input": 16, "hidden_size_per_layer_input": 8, "global_head_dim": 8}
+    _, tower, others = wrappers.FAMILIES.get(family, wrappers.FAMILIES["gemma3"])
+    config = AutoConfig.for_model(family, text_config=text, vision_config=wrappers.VISION | tower, **others)
+    torch.manual_seed(seed)
+    return AutoModelForImageTextToText.from_config(config).eval()
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5"])
+def test_on_text_a_wrapper_gives_its_own_figures(tmp_path, family):
+    assert families.outcome(wrapper(family, 0), wrapper(family, 1), tmp_path).startswith("right")

@@ -161,6 +161,7 @@ class _ReduceInChunks(torch.autograd.Function):
         with in_float32(factor.device):
             for rows in reversed(ctx.chunks):
                 add_chunk(rows, *(ctx.kept.pop() if ctx.kept else ctx.traced(states, rows)))
+        del ctx.head, ctx.traced  # they hold the rounded weight, and the backbone's backward pass needs the room
         return of_states.to(states), of_weight, of_bias, None, None, None
 
 

@@ -54,6 +54,11 @@ def sequences_of(batch: Buffer) -> Sequences:
     return Sequences(ids, prompt_mask.sum(1), mask, per_token, _named(batch, _VISION))
 
 
+def drop_per_token(batch: Buffer) -> None:
+    for name in _named(batch, _PER_TOKEN):
+        del batch[_PER_TOKEN + name]
+
+
 def save(batches: list[Buffer], path: Path, layout: str) -> None:
     """`layout` tells how the buffer was cut and reused, since it fits only a run that does the same."""
     tensors = {f"{index}/{name}": values for index, batch in enumerate(batches) for name, values in batch.items()}

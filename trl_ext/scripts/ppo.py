@@ -9,7 +9,7 @@ from trl import get_peft_config
 
 from trl_ext import PPOConfig, PPOTrainer
 from trl_ext.scripts.flags import parse_args
-from trl_ext.scripts.inputs import load_datasets, load_splits, load_tokenizer
+from trl_ext.scripts.inputs import load_datasets, load_processing_class, load_splits
 from trl_ext.scripts.rewards import RewardArguments, load_rewards
 from trl_ext.scripts.training import train_and_save
 
@@ -44,8 +44,7 @@ def main() -> None:
     train_dataset, eval_dataset = load_datasets(args, config, kind="prompt")
     ptx = {}
     if args.ptx_dataset_name:
-        ptx = load_splits(args.ptx_dataset_name, args, config, kind=args.ptx_dataset_kind)
-    tokenizer = load_tokenizer(args, config)
+        ptx = load_splits(args.ptx_dataset_name, args, config, kind=args.ptx_dataset_kind, splits=["train"])
     trainer = PPOTrainer(
         model=args.model_name_or_path,
         reward_funcs=load_rewards(args, config, train_dataset, eval_dataset),
@@ -55,7 +54,7 @@ def main() -> None:
         ptx_dataset=ptx.get("train"),
         value_model=args.value_model_name_or_path,
         ref_model=args.ref_model_name_or_path,
-        processing_class=tokenizer,
+        processing_class=load_processing_class(args, config, train_dataset),
         peft_config=get_peft_config(args),
     )
     train_and_save(trainer, args, figures=FIGURES, titles=TITLES)
