@@ -9,7 +9,7 @@ from trl import get_peft_config
 
 from trl_ext import MiniLLMConfig, MiniLLMTrainer
 from trl_ext.scripts.flags import parse_args
-from trl_ext.scripts.inputs import holds_chats, load_datasets, load_splits, load_tokenizer
+from trl_ext.scripts.inputs import holds_chats, load_datasets, load_processing_class, load_splits
 from trl_ext.scripts.rewards import RewardArguments, load_rewards
 from trl_ext.scripts.training import train_and_save
 
@@ -53,7 +53,6 @@ def main() -> None:
         if (kind := args.lm_dataset_kind) == "auto":
             kind = "completion" if holds_chats(args.lm_dataset_name, args) else "text"
         corpus = load_splits(args.lm_dataset_name, args, config, kind=kind)
-    tokenizer = load_tokenizer(args, config)
     trainer = MiniLLMTrainer(
         model=args.model_name_or_path,
         reward_funcs=load_rewards(args, config, train_dataset, eval_dataset) or None,
@@ -62,7 +61,7 @@ def main() -> None:
         eval_dataset=eval_dataset,
         lm_dataset=corpus.get("train"),
         eval_lm_dataset=None if eval_dataset is None else corpus.get("test"),
-        processing_class=tokenizer,
+        processing_class=load_processing_class(args, config, train_dataset),
         peft_config=get_peft_config(args),
     )
     train_and_save(trainer, args, figures=FIGURES, titles=TITLES)
