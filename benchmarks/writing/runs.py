@@ -22,7 +22,6 @@ from trl_ext.editflow.backbone import make_bidirectional
 from trl_ext.scripts.editflow_brackets import character_tokenizer, completions, small_llama
 
 PASSES = (8, 32, 128)
-BATCH = 64
 Sampler = Callable[[Tensor, int], list[str]]
 
 
@@ -84,6 +83,7 @@ METHODS = {
     "masks": mask_diffusion,
     "plain": lambda setup: edit_flow(setup, "Edit Flows"),
     "cached": lambda setup: edit_flow(setup, "Edit Flows with cache_prompt", cache_prompt=True),
+    "clipped": lambda setup: edit_flow(setup, "Edit Flows with max_grad_norm=1", max_grad_norm=1.0),
     "localised": lambda setup: edit_flow(setup, "Edit Flows on localised paths", propagation_rate=4.0),
 }
 
@@ -94,14 +94,14 @@ def run(task: Task, method: str, rate: float, seed: int, steps: int, samples: in
     The trained model is kept in the file `weights`, so that a changed sampler is scored without training again.
     """
     rng, tokenizer = random.Random(seed), character_tokenizer(task.characters)
-    prompts, answers = zip(*(task.row(rng) for _ in range(samples + steps * BATCH)), strict=True)
+    prompts, answers = zip(*(task.row(rng) for _ in range(samples + steps * task.batch)), strict=True)
     ids = tokenizer.get_vocab()
     prompt_ids = [[tokenizer.bos_token_id, *map(ids.get, prompt)] for prompt in prompts]
     answer_ids = [list(map(ids.get, answer)) for answer in answers]
     rows = Dataset.from_dict({"prompt_ids": prompt_ids[samples:], "completion_ids": answer_ids[samples:]})
     with tempfile.TemporaryDirectory() as folder:
         settings = {"learning_rate": rate, "seed": seed, "max_steps": steps, "warmup_steps": 0.05}
-        settings |= {"output_dir": folder, "per_device_train_batch_size": BATCH, "save_strategy": "no"}
+        settings |= {"output_dir": folder, "per_device_train_batch_size": task.batch, "save_strategy": "no"}
         settings |= {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
         set_seed(seed)
         trainer, samplers = METHODS[method](Setup(task, tokenizer, small_llama(tokenizer, 3, 4), rows, settings))

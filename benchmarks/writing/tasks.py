@@ -15,6 +15,7 @@ class Task(NamedTuple):
     longest: int  # of the completions
     row: Callable[[random.Random], tuple[str, str]]
     is_right: Callable[[str, str], bool]  # given the prompt and what was written
+    batch: int = 64
 
 
 def _sorting(rng: random.Random) -> tuple[str, str]:
@@ -28,3 +29,4 @@ TASKS = {
     ),
     "sorting": Task(LETTERS + "=", 14, _sorting, lambda prompt, text: list(text) == sorted(prompt[:-1])),
 }
+TASKS["small-batches"] = TASKS["brackets"]._replace(batch=8)  # where clipping would shorten the texts

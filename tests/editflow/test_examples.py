@@ -1,4 +1,5 @@
 import json
+import os
 import string
 import sys
 
@@ -10,6 +11,7 @@ from transformers import AutoModel
 from tests import tiny
 from tests.editflow.builders import flow_model, language_model
 from tests.launch import import_example, run_script
+from trl_ext.scripts import editflow, launch
 
 TEXT = tiny.tokenizer(string.printable)
 CPU = ["--use_cpu", "true", "--bf16", "false", "--max_steps", "2"]
@@ -21,7 +23,7 @@ def run_here(name, *flags, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [pytest.param(False, marks=pytest.mark.sweep), True], ids=["full", "lora"])
 def test_a_trained_model_samples_in_a_new_process(lora, tmp_path):
     start = tiny.save(tiny.causal_lm(vocab_size=len(TEXT)), tmp_path / "start", TEXT)
     recipe = ["--config", "examples/recipes/editflow_cpu.yaml", "--model_name_or_path", start]
@@ -35,7 +37,7 @@ def test_a_trained_model_samples_in_a_new_process(lora, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.sweep)], ids=["full", "lora"])
 def test_the_repair_example_reports_a_held_out_score(lora, tmp_path):
     start = tiny.save(language_model("bert", vocab_size=len(TEXT)), tmp_path / "start", TEXT)
     recipe = ["--config", "examples/recipes/editflow_repair.yaml", "--model_name_or_path", start, "--use_peft", lora]
@@ -58,6 +60,19 @@ def test_the_llada_recipe_trains_a_tiny_llada(fixtures, tmp_path, monkeypatch):
     run_here("editflow", *recipe, *model, *data, *CPU, "--output_dir", tmp_path, monkeypatch=monkeypatch)
     saved = json.loads((tmp_path / "config.json").read_text())
     assert (saved["source"], saved["source_length"], saved["mask_token_id"]) == ("masks", 128, 250)
+
+
+@pytest.mark.parametrize(("gpus", "flags", "sharded"), [(8, [], True), (8, ["--use_peft"], False), (1, [], False)])
+def test_the_llada_recipe_is_sharded_where_it_would_not_fit(gpus, flags, sharded, monkeypatch, tmp_path):
+    started = []
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: gpus)
+    monkeypatch.setattr(launch, "default_config_file", tmp_path / "absent.yaml")
+    monkeypatch.setattr(launch, "launch_training_script", lambda _, launcher_flags, __: started.extend(launcher_flags))
+    monkeypatch.setattr(launch.torchrun, "main", started.extend)
+    launch.launch("editflow", editflow.ARGUMENTS, ["--config", "editflow_llada", *flags])
+    assert any(word.endswith("zero2.yaml") for word in started) == sharded
+    assert ("8" in started) == (gpus == 8)
 
 
 def test_an_adapter_merges_with_its_heads(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from trl_ext.models.loading import load_model
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["zero3", "fsdp"])
+@pytest.mark.parametrize("backend", ["zero3", pytest.param("fsdp", marks=pytest.mark.sweep)])
 def test_two_processes_give_the_figures_of_one(backend, tmp_path):
     if backend == "zero3":
         pytest.importorskip("deepspeed")

@@ -163,17 +163,17 @@ def test_lora_trains_and_saves_the_heads_and_the_flow(family, start, tmp_path):
 
 
 @pytest.mark.slow
-def test_sampled_lengths_match_the_data_at_any_number_of_steps(tmp_path):
+@pytest.mark.parametrize("steps", [100, pytest.param(1000, marks=pytest.mark.sweep)])
+def test_sampled_lengths_match_the_data_at_any_number_of_steps(steps, tmp_path):
     rows = [{"prompt": "a", "completion": answer} for answer in ("b", "cdefghij")] * 512
     path = tiny.save(tiny.causal_lm(), tmp_path / "start")
     options = {"max_steps": 300, "per_device_train_batch_size": 64, "learning_rate": 5e-3, "warmup_steps": 20}
     trainer = trainer_for(path, tmp_path, rows, time_weighting="uniform", **options)
     trainer.train()
     torch.manual_seed(0)
-    for steps in (100, 1000):
-        output = trainer.model.eval().generate(torch.full((400, 1), 6), steps=steps, return_dict_in_generate=True)
-        lengths = list(map(len, completions(output)))
-        assert [lengths.count(1) / 400, lengths.count(8) / 400] == pytest.approx([0.5, 0.5], abs=0.07)
+    output = trainer.model.eval().generate(torch.full((400, 1), 6), steps=steps, return_dict_in_generate=True)
+    lengths = list(map(len, completions(output)))
+    assert [lengths.count(1) / 400, lengths.count(8) / 400] == pytest.approx([0.5, 0.5], abs=0.07)
 
 
 @pytest.mark.parametrize(

@@ -50,33 +50,9 @@ class EditFlowConfig(SFTConfig):
 
     Inherited fields that concern next-token prediction, such as `packing` and `loss_type`, are refused.
     `trust_remote_code` reaches only the tokenizer: a backbone is one of transformers' own models, LLaDA or Dream.
-
-    Args:
-        learning_rate (float): The initial learning rate for AdamW. With LoRA, use about ten times as much.
-        max_grad_norm (float | None): By default 0, for no clipping, if a step has under 64 rows over all processes:
-            it would teach the model to write short texts. Otherwise 1, and also where a `"draft"` sets the length.
-        schedule (str | None): κ(t), the share of the edits that are made by time t: `"linear"` (t), `"cosine"`
-            (1 - cos(πt/2)) or `"cubic"` (t³).
-        source (str | None): What a completion starts as: `"empty"`, `"masks"`, `"random"` tokens, or the row's
-            `"draft"`.
-        source_length (int | None): How many masks or random tokens.
-        draft_column (str): The column that `source="draft"` reads.
-        prompt_dropout (float): The share of rows trained without their prompt, which guidance needs.
-        time_weighting (str): Weigh a row's loss by the `"hazard"` κ'/(1 - κ) at its time, as the paper does, or keep
-            it `"uniform"`. Both have the same optimum; `"uniform"` spends more on the early times that revision uses.
-        max_time_weight (float): The cap on the hazard weight.
-        token_loss_weight (float): Scales the loss on which token to write against the loss on where to edit. The
-            optimum stays; below 1, a short run learns sooner where the faults in a draft are.
-        overlong_rows (str): `"cut"` the end off a completion that passes `max_length` or the backbone's positions,
-            or `"drop"` its row. A row whose prompt leaves no room is always dropped.
-        lm_head_key (str | None): The backbone's LM head, when it is not the one that the model declares.
-        from_scratch (bool): Take only the backbone's architecture, with random weights.
-        propagation_rate (float | None): Above 0, paths are localised: each edit spreads to its neighbours at this
-            many columns for each unit of time, so the model learns to write runs of tokens.
-        cache_prompt (bool | None): The prompt sees neither the completion nor the time, so sampling reads it once.
     """
 
-    learning_rate: float = field(default=5e-5, metadata={"help": "The initial learning rate for AdamW."})
+    learning_rate: float = field(default=5e-5, metadata={"help": "For AdamW. With LoRA, use about ten times as much."})
     max_grad_norm: float | None = field(  # type: ignore[assignment]
         default=None,
         metadata={"help": "By default 1; but 0 where it would shorten texts: under 64 rows a step, without drafts."},
@@ -111,8 +87,8 @@ class EditFlowConfig(SFTConfig):
     overlong_rows: str = field(
         default="cut",
         metadata={
-            "help": "'cut' the end off a completion that passes `max_length`, or 'drop' its row. A row whose "
-            "prompt leaves no room is always dropped."
+            "help": "'cut' the end off a completion that passes `max_length` or the backbone's positions, or 'drop' "
+            "its row. A row whose prompt leaves no room is always dropped."
         },
     )
     lm_head_key: str | None = field(

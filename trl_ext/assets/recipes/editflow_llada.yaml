@@ -3,6 +3,8 @@
 model_name_or_path: GSAI-ML/LLaDA-8B-Instruct
 # The mixture is stored source by source, so its first rows are not a sample of it.
 dataset_name: allenai/tulu-3-sft-mixture[shuffle:42,train:10000,test:1000]
+# Trained whole, a copy with its optimiser takes over 130 GB, so several GPUs share one unless you choose otherwise.
+sharding_config: zero2
 output_dir: outputs/editflow-llada
 source: masks
 source_length: 128
