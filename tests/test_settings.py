@@ -1,10 +1,9 @@
-"""Every field that a config inherits from `SFTConfig` is honoured, refused, or unused with a warning.
+"""Every field that a config inherits from `SFTConfig` is honoured or refused.
 
 When TRL or transformers adds one, find what reads it in each trainer, then list it here.
 """
 
 import math
-import warnings
 from dataclasses import dataclass, field, fields
 from types import SimpleNamespace
 
@@ -13,7 +12,7 @@ from trl import SFTConfig
 
 from tests import tiny
 from trl_ext import BackdoorRemovalConfig, BackdoorSFTConfig, EditFlowConfig
-from trl_ext.runs.settings import check_range, refuse_changed, warn_unused
+from trl_ext.runs.settings import check_range, refuse_changed
 
 # Read by code of the parents that our trainers keep, or by our own.
 HONOURED_BY_ALL = """
@@ -41,7 +40,7 @@ DEPENDS_ON_THE_LAUNCH = "fsdp fsdp_config parallelism_config"  # see tests/distr
 OVERTAKEN = "logging_nan_inf_filter"  # the run stops at such a loss
 COMMON = f"{HONOURED_BY_ALL} {FOR_SCRIPTS} {DEPENDS_ON_THE_LAUNCH} {OVERTAKEN}"
 
-# For each config: the other fields that it honours, and a value of each that it refuses, or warns of.
+# For each config: the other fields that it honours, and a value of each that it refuses.
 SKIP = {"dataset_kwargs": {"skip_prepare_dataset": True}, "truncation_mode": "keep_end", "eval_packing": True}
 NEXT_TOKEN = {
     "packing": True,
@@ -65,20 +64,20 @@ NOT_IN_EDITFLOW = {
     "eval_do_concat_batches": False,
     "eval_accumulation_steps": 2,
 }
-BACKDOOR = ([*NEXT_TOKEN, *NOT_IN_EDITFLOW], SKIP, {"dataset_text_field": "body"})
+BACKDOOR = ([*NEXT_TOKEN, *NOT_IN_EDITFLOW], SKIP | {"dataset_text_field": "body"})
 SORTED = {
     BackdoorSFTConfig: BACKDOOR,
     BackdoorRemovalConfig: BACKDOOR,
-    EditFlowConfig: (["dataset_text_field"], SKIP | NEXT_TOKEN, NOT_IN_EDITFLOW),
+    EditFlowConfig: (["dataset_text_field"], SKIP | NEXT_TOKEN | NOT_IN_EDITFLOW),
 }
 each_config = pytest.mark.parametrize("config_class", SORTED)
 
 
 @each_config
 def test_every_inherited_field_is_sorted_once(config_class):
-    honoured, refused, unused = SORTED[config_class]
+    honoured, refused = SORTED[config_class]
     inherited = [setting.name for setting in fields(SFTConfig) if setting.init]
-    assert sorted([*COMMON.split(), *honoured, *refused, *unused]) == sorted(inherited)
+    assert sorted([*COMMON.split(), *honoured, *refused]) == sorted(inherited)
 
 
 @each_config
@@ -88,29 +87,16 @@ def test_refused_fields_are_refused_by_name(config_class):
             config_class(**tiny.CPU_ARGS, **{name: value})
 
 
-@each_config
-def test_unused_fields_warn_when_set_and_only_then(config_class):
-    for name, value in SORTED[config_class][2].items():
-        with pytest.warns(UserWarning, match=f"`{name}=.* has no effect"):
-            config_class(**tiny.CPU_ARGS, **{name: value})
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        config_class(**tiny.CPU_ARGS)
-
-
 def test_a_default_may_come_from_a_factory():
     @dataclass
     class Config:
         size: int = 1
         names: list = field(default_factory=list)
 
-    reasons = {"nothing reads it": "size names"}
+    reasons = {"nothing reads it": ["size", "names"]}
     refuse_changed(Config(), reasons)
     with pytest.raises(ValueError, match=r"`names=\['a'\]` cannot be honoured: nothing reads it\."):
         refuse_changed(Config(names=["a"]), reasons)
-    with pytest.warns(UserWarning) as caught:
-        warn_unused(Config(2, ["a"]), reasons)
-    assert len(caught) == 2
 
 
 def test_a_range_check_names_the_field_and_its_bounds():

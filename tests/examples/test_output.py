@@ -76,9 +76,9 @@ TASK = ["--eval_tasks", "sample_choice", "--eval_tasks_limit", 4]
 @pytest.mark.parametrize(
     ("flags", "steps"),
     [
-        ([], [2]),
+        pytest.param([], [2], marks=pytest.mark.sweep),
         (["--eval_strategy", "steps", "--eval_steps", 0.5, "--eval_on_start"], [0, 1, 2, 2]),
-        (["--eval_strategy", "epoch", "--max_samples", 2], [1, 2, 2]),
+        pytest.param(["--eval_strategy", "epoch", "--max_samples", 2], [1, 2, 2], marks=pytest.mark.sweep),
         ([*HELD_OUT, *EVERY_STEP], [0, 1, 2, 2]),
     ],
 )
@@ -90,8 +90,11 @@ def test_tasks_run_at_each_evaluation_and_on_the_saved_model(train, tmp_path, fl
     assert shown["sample_choice/acc"] == [f"{score:.3f}" for step, score in scores if step == 0] + [f"{saved:.3f}"]
 
 
+OTHERS = ["ppo", "parscale", "backdoor-removal", "dpo", "orpo", "kto"]
+
+
 @pytest.mark.parametrize(
-    "name", ["minillm", "ppo", "parscale", "backdoor-sft", "backdoor-removal", "dpo", "orpo", "kto"]
+    "name", ["minillm", "backdoor-sft", *(pytest.param(x, marks=pytest.mark.sweep) for x in OTHERS)]
 )
 def test_every_training_command_takes_tasks(train, tmp_path, name):
     shown = table(train(name, *TASK, *(["--reward_funcs", "think_format_reward"] if name == "ppo" else [])))

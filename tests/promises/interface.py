@@ -104,11 +104,12 @@ def parsed_recipe(checkout, script, recipe):
     def parse_and_stop(*args, **kwargs):
         raise _Stop(parse(*args, **kwargs))
 
-    extra = []
-    if "--use_cpu" in flags(checkout, script):
-        extra.append("--use_cpu")  # or a GPU recipe's bf16 is refused
-        if "dataset_name" not in yaml.safe_load(recipe.read_bytes()):
-            extra += ["--dataset_name", "left-to-the-user.jsonl"]
+    known, given = flags(checkout, script), yaml.safe_load(recipe.read_bytes())
+    extra = ["--use_cpu"] if "--use_cpu" in known else []  # or a GPU recipe's bf16 is refused
+    for name in ("model_name_or_path", "dataset_name"):
+        is_needed = name == "dataset_name" or known.get(f"--{name}", {}).get("default") == REQUIRED
+        if f"--{name}" in known and is_needed and name not in given:
+            extra += [f"--{name}", "left-to-the-user.jsonl"]
     with mock.patch.object(TrlParser, "parse_args_into_dataclasses", parse_and_stop):
         groups = _run_until_stopped(checkout, script, "--config", recipe, *extra)
     groups = filter(dataclasses.is_dataclass, groups)

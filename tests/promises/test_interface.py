@@ -15,7 +15,7 @@ from tests.promises import interface
 RELEASES = sorted(Path(__file__).with_name("releases").iterdir())
 
 # Defaults that were changed on purpose, one a line: (setting, new default, the classes, functions and scripts that
-# have it), such as ("gamma", 1.0, "MiniLLMConfig minillm"). docs/migration.md must say how to get the old behaviour.
+# have it), such as ("gamma", 1.0, "MiniLLMConfig minillm"). The upgrade notes must say how to get the old behaviour.
 # These are now filled in by `long_term`, and `long_term="sampled"` gives the old values.
 _BY_LONG_TERM = (
     "gamma teacher_mixed_alpha num_iterations kd_ratio length_normalization reward_scale reward_clip whiten_advantages"
@@ -23,6 +23,10 @@ _BY_LONG_TERM = (
 CHANGED_DEFAULTS = [(name, None, "MiniLLMConfig minillm") for name in _BY_LONG_TERM.split()]
 _WITH_CONTROLS = "lora-r6 p2-tied p2 p2-calibrated lora-r12 p2-self p2-cross p4 lora-r17 p4-cross"
 CHANGED_DEFAULTS += [("variants", _WITH_CONTROLS.split(), "parscale_ablation")]
+CHANGED_DEFAULTS += [("max_grad_norm", None, "EditFlowConfig editflow editflow_repair editflow_brackets")]
+CHANGED_DEFAULTS += [("beta", None, "MiniLLMConfig minillm")]
+_ON_ROLLOUTS = "RolloutConfig MiniLLMConfig minillm PPOConfig ppo"
+CHANGED_DEFAULTS += [("vllm_importance_sampling_correction", True, _ON_ROLLOUTS)]
 
 
 def rows(release, table):
@@ -99,6 +103,7 @@ def test_a_saved_recipe_gives_the_same_settings(release, row, monkeypatch):
         assert Path(path).is_file(), "the recipe reads this file"
 
 
-def test_the_migration_guide_names_each_changed_default():
-    guide = (tiny.ROOT / "docs/migration.md").read_text(encoding="utf-8")
+def test_the_upgrade_notes_name_each_changed_default():
+    pages = [*tiny.ROOT.glob("CHANGELOG.md"), *tiny.ROOT.glob("docs/migration.md")]
+    guide = "".join(page.read_text(encoding="utf-8") for page in pages)
     assert [name for name, _, _ in CHANGED_DEFAULTS if name not in guide] == []

@@ -18,15 +18,17 @@ RELEASES = sorted(Path(__file__).with_name("releases").iterdir())
 TRAINS_DIFFERENTLY = {}
 
 
-@pytest.fixture(scope="module", params=RELEASES, ids=lambda release: release.name)
-def release(request, tmp_path_factory):
-    """A copy, so that no fault can write to the record."""
-    return shutil.copytree(request.param, tmp_path_factory.mktemp("release"), dirs_exist_ok=True)
+SAVED = [
+    pytest.param(release, run, id=f"{release.name}-{run}")
+    for release in RELEASES
+    for run in runs.RUNS
+    if (release / "saved" / run).is_dir()
+]
 
 
 @pytest.fixture
-def expected(release, run, monkeypatch):
-    monkeypatch.chdir(release / "saved")
+def expected(release, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(release / "saved", tmp_path / "saved"))  # no fault can write to the record
     tensors = load_file(release / "expected.safetensors")
     return {name.removeprefix(f"{run}/"): tensor for name, tensor in tensors.items() if name.startswith(f"{run}/")}
 
@@ -36,12 +38,12 @@ def assert_outputs(run, folder, expected):
     torch.testing.assert_close(outputs, expected["outputs"], atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("run", runs.RUNS)
+@pytest.mark.parametrize(("release", "run"), SAVED)
 def test_a_saved_model_or_adapter_gives_the_recorded_outputs(run, expected):
     assert_outputs(run, run, expected)
 
 
-@pytest.mark.parametrize("run", [run for run in runs.RUNS if run.endswith("lora")])
+@pytest.mark.parametrize(("release", "run"), [case for case in SAVED if case.id.endswith("lora")])
 def test_a_saved_adapter_merges(run, expected, tmp_path):
     interface.run_example(tiny.ROOT, "merge_lora", run, tmp_path / "merged")
     assert not (tmp_path / "merged/adapter_config.json").exists()
@@ -51,15 +53,15 @@ def test_a_saved_adapter_merges(run, expected, tmp_path):
         assert old.items() <= new.items()
 
 
-@pytest.mark.parametrize("run", runs.RUNS)
-def test_a_checkpoint_resumes(run, expected, tmp_path):
-    checkpoint = f"checkpoint-{runs.CHECKPOINT_STEP}"
-    shutil.copytree(Path(run, checkpoint), tmp_path / checkpoint)
-    trainer = runs.build(run, output_dir=str(tmp_path))
+@pytest.mark.parametrize(("release", "run"), SAVED)
+def test_a_checkpoint_resumes_by_path_in_its_own_folder(run, expected):
+    trainer = runs.build(run, output_dir=run)
     trainer.add_callback(recorder := runs.StateAfterCheckpoint())
-    trainer.train(resume_from_checkpoint=True)
+    trainer.train(resume_from_checkpoint=f"{run}/checkpoint-{runs.CHECKPOINT_STEP}")
+    trainer.save_model()
 
     torch.testing.assert_close(recorder.state, {name: expected[name] for name in recorder.state}, atol=0, rtol=0)
     assert (recorder.first_step, trainer.state.global_step) == (runs.CHECKPOINT_STEP, runs.LAST_STEP)
     if run.partition("-")[0] not in TRAINS_DIFFERENTLY:
-        torch.testing.assert_close(runs.outputs(trainer.model, run), expected["outputs"], atol=1e-3, rtol=1e-3)
+        outputs = runs.outputs(runs.open_model(run, run), run)
+        torch.testing.assert_close(outputs, expected["outputs"], atol=1e-3, rtol=1e-3)

@@ -82,7 +82,7 @@ def test_a_file_that_a_reward_reads_counts_and_its_log_does_not(tmp_path):
     assert digest(reward_of(sources[0])) != reader and digest(reward_of(sources[1])) == writer
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_digests_are_equal_in_another_process():
     code = "from tests.runs.test_fingerprint import *; print(json.dumps(every_digest()))"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tiny.ROOT, text=True)

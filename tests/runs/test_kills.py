@@ -24,7 +24,8 @@ ROUNDS = int(os.environ.get("TRL_EXT_KILL_ROUNDS", 1))
 CHANGES = ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir")
 SETTINGS = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "save_total_limit": 1, "learning_rate": 0.01}
 SETTINGS |= {"per_device_train_batch_size": 4, "resume_from_checkpoint": "auto"}
-TRAINERS = ["minillm", "ppo", "editflow", "parscale", "backdoor_sft", "backdoor_simulate"]
+TRAINERS = ["minillm", "backdoor_simulate"]
+TRAINERS += [pytest.param(name, marks=pytest.mark.sweep) for name in ("ppo", "editflow", "parscale", "backdoor_sft")]
 
 
 def run(case, folder, die_at=None, **settings):

@@ -41,7 +41,7 @@ def reward_with(sign):
     return reward
 
 
-@pytest.mark.parametrize("name", ["GRPO"])
+@pytest.mark.parametrize("name", ["PPO", "GRPO", pytest.param("MiniLLM", marks=pytest.mark.sweep)])
 def test_a_changed_reward_makes_another_run(tmp_path, tiny_lm_path, name):
     def build(sign):
         inputs = {"model": str(tiny_lm_path), "reward_funcs": reward_with(sign), "train_dataset": PROMPTS}

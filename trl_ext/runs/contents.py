@@ -38,23 +38,30 @@ def tensor_digest(tensor: Tensor) -> str:
 
 def weight_digests(model: nn.Module) -> dict[str, str]:
     """Of the live weights and saved buffers. A new adapter changes nothing, so its random half is left out."""
-    digests, seen = {}, set()
-    for prefix, layer in model.named_modules():
-        names = [name for name, weight in layer.named_parameters(recurse=False) if weight not in seen]
-        seen.update(layer.parameters(recurse=False))
-        names += [name for name, _ in layer.named_buffers(recurse=False)]
-        with align_module_device(layer):  # fetches offloaded weights
-            for name in set(names) - layer._non_persistent_buffers_set:
-                digests[f"{prefix}.{name}"] = tensor_digest(tensor := getattr(layer, name))
-                if scales := getattr(tensor, "quant_state", None):
-                    digests[f"{prefix}.{name}"] += tensor_digest(scales.absmax)
     weights = dict(model.named_parameters())
+    tensors = weights | {name: buffer for name, buffer in model.named_buffers() if _is_saved(model, name)}
     for name, weight in weights.items():
         if "lora_B" in name or "lora_embedding_A" in name:  # the half that starts at zero
             with gathered([weight]):
                 if not weight.is_meta and not weight.any():
-                    digests.pop(name.replace("lora_B", "lora_A").replace("embedding_A", "embedding_B"), None)
+                    tensors.pop(name.replace("lora_B", "lora_A").replace("embedding_A", "embedding_B"), None)
+    digests = {}
+    for name, tensor in tensors.items():
+        if tensor.is_meta:  # it may have been offloaded
+            layer_name, _, own_name = name.rpartition(".")
+            with align_module_device(layer := model.get_submodule(layer_name)):
+                digests[name] = tensor_digest(getattr(layer, own_name))
+        else:
+            digests[name] = tensor_digest(tensor)
+        if scales := getattr(tensor, "quant_state", None):
+            digests[name] += tensor_digest(scales.absmax)
     return digests
+
+
+def _is_saved(model: nn.Module, buffer_name: str) -> bool:
+    """The others are computed at each launch, and their last digits may depend on the device."""
+    layer_name, _, name = buffer_name.rpartition(".")
+    return name not in model.get_submodule(layer_name)._non_persistent_buffers_set
 
 
 def rows_digest(dataset: Dataset) -> str:

@@ -2,8 +2,7 @@
 
 import math
 import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
 from numbers import Real
 from typing import Any
@@ -65,21 +64,9 @@ def refuse_changed(config: Any, names_by_reason: Mapping[str, Sequence[str]]) ->
 
     Call it before the parent's `__post_init__`, which fills in fields that the user left alone.
     """
-    for setting, reason in _changed(config, names_by_reason):
-        raise ValueError(f"`{setting}` cannot be honoured: {reason}.")
-
-
-def warn_unused(config: Any, names_by_reason: Mapping[str, Sequence[str]]) -> None:
-    """As `refuse_changed`, with a `UserWarning`: for fields that programs in use may already set."""
-    for setting, reason in _changed(config, names_by_reason):
-        warnings.warn(f"`{setting}` has no effect: {reason}.", stacklevel=2)
-
-
-def _changed(config: Any, names_by_reason: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, str]]:
-    lists = {reason: names.split() if isinstance(names, str) else names for reason, names in names_by_reason.items()}
-    reasons = {name: reason for reason, names in lists.items() for name in names}
-    for field in fields(config):
-        if field.name in reasons:
+    known = {field.name: field for field in fields(config)}
+    for reason, names in names_by_reason.items():
+        for field in (known[name] for name in names if name in known):
             value = getattr(config, field.name)
             if value != (field.default if field.default_factory is MISSING else field.default_factory()):
-                yield f"{field.name}={value!r}", reasons[field.name]
+                raise ValueError(f"`{field.name}={value!r}` cannot be honoured: {reason}.")
