@@ -16,6 +16,15 @@ FAMILIES = {
         {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 4},
         {"mm_tokens_per_image": 1},
     ),
+    "gemma4": (
+        {
+            "layer_types": ["sliding_attention", "full_attention"],
+            "global_head_dim": 8,
+            "hidden_size_per_layer_input": 0,
+        },
+        {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 4},
+        {},
+    ),
     "qwen3_5": (
         {"layer_types": ["full_attention"] * 2},
         {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 4, "patch_size": 2},

@@ -104,7 +104,7 @@ def merge_adapter(
         model = _merged(adapted)
     except (NotImplementedError, RuntimeError) as error:
         raise ValueError(f"{name} cannot be merged: {error}") from error
-    if expected is not None and (_trial_logits(model, rows) - expected).norm() > 1e-3 * expected.norm():
+    if (_trial_logits(model, rows) - expected).norm() > 1e-3 * expected.norm():
         raise ValueError(f"{name} cannot be merged: the result would not give the adapter's logits.")
     model = model.to(getattr(torch, dtype))
     # An adapter stores no model config, so its tokenizer alone knows of any token that training replaced.
@@ -119,9 +119,9 @@ def merge_adapter(
 
 
 @torch.no_grad()
-def _trial_logits(model: PreTrainedModel, rows: int) -> Tensor | None:
-    if hasattr(type(model.config), "adapter_base"):  # a model of our own, with other inputs
-        return None
+def _trial_logits(model: PreTrainedModel, rows: int) -> Tensor:
+    if hasattr(type(model.config), "adapter_base"):  # a model of our own, with other inputs, is not tried
+        return torch.zeros(())
     return model(input_ids=torch.linspace(rows // 2, rows - 1, 8).long()[None]).logits
 
 

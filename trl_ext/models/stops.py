@@ -1,12 +1,13 @@
 """The tokens that end a completion, for a live model and for all that is saved from it."""
 
 from collections.abc import Iterable
+from typing import TypeAlias
 
 from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-ProcessingClass = PreTrainedTokenizerBase | ProcessorMixin
+ProcessingClass: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
 
 def stop_ids_of(model: PreTrainedModel, processing_class: ProcessingClass | None) -> list[int]:

@@ -7,9 +7,10 @@ text is replaced by a label, and each distinct outline of a conversation is rend
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -55,10 +56,11 @@ def fit_template(
         trains_prompt: The prompt is trained too. Otherwise a template may leave out the reasoning of its turns.
         may_switch: Whether the template may be replaced.
     """
-    if isinstance(rows, Mapping):
-        options = {"template_kwargs": template_kwargs, "trains_prompt": trains_prompt, "may_switch": may_switch}
-        parts = {key: fit_template(part, processing_class, name=name, **options) for key, part in rows.items()}
-        return type(rows)(parts)
+    if isinstance(rows, dict):
+        fit = partial(
+            fit_template, template_kwargs=template_kwargs, trains_prompt=trains_prompt, may_switch=may_switch
+        )
+        return type(rows)({key: fit(part, processing_class, name=name) for key, part in rows.items()})
     if not isinstance(rows, Dataset | IterableDataset):
         return rows
     check = _Check(processing_class, name, template_kwargs, trains_prompt)
