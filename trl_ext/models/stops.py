@@ -17,7 +17,7 @@ def stop_ids_of(model: PreTrainedModel, processing_class: ProcessingClass | None
     ids = list(own) if isinstance(own, list | tuple) else [own]
     if processing_class is not None:
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
-        ids += [tokenizer.eos_token_id, _end_of_turn(processing_class)]
+        ids += [tokenizer.eos_token_id, end_of_turn(processing_class)]
     return [token for token in dict.fromkeys(ids) if token is not None]
 
 
@@ -32,7 +32,7 @@ def known_ids(ids: Iterable[int | None], vocab_size: int) -> list[int]:
     return [token for token in dict.fromkeys(ids) if token is not None and 0 <= token < vocab_size]
 
 
-def _end_of_turn(tokenizer: ProcessingClass) -> int | None:
+def end_of_turn(tokenizer: ProcessingClass) -> int | None:
     try:
         return get_chat_template_end_of_turn_token_id(tokenizer) if tokenizer.chat_template else None
     except TemplateError:  # it rejects TRL's trial chat, for want of a system turn or the like

@@ -63,10 +63,10 @@ def fit_template(
         return type(rows)({key: fit(part, processing_class, name=name) for key, part in rows.items()})
     if not isinstance(rows, Dataset | IterableDataset):
         return rows
-    check = _Check(processing_class, name, template_kwargs, trains_prompt)
+    check = TemplateCheck(processing_class, name, template_kwargs, trains_prompt)
     loss = check.first_loss(rows, or_history=may_switch)
     if loss and may_switch and (training := _training_version(processing_class)):
-        trial = _Check(processing_class, name, template_kwargs, trains_prompt, training)
+        trial = TemplateCheck(processing_class, name, template_kwargs, trains_prompt, training)
         only_history = check.first_loss(rows) is None  # then a switch must gain that much
         if not trial.first_loss(rows, or_history=only_history):
             logger.warning("%s TRL's training version of the template is used, and saved with the model.", loss)
@@ -77,7 +77,7 @@ def fit_template(
 
 
 @dataclass
-class _Check:
+class TemplateCheck:
     """One template against one dataset. `or_history` also counts reasoning that an answer is only trained after."""
 
     processing_class: ProcessingClass
@@ -93,15 +93,21 @@ class _Check:
         self._tags = re.compile(f"({'|'.join(map(re.escape, sorted(tags)))})")
 
     def first_loss(self, rows: Dataset | IterableDataset, or_history: bool = False) -> str | None:
-        losses = (self._loss(row, index, or_history) for index, row in enumerate(_chats(rows)))
-        return next(filter(None, losses), None)
+        for index, row in enumerate(_chats(rows)):
+            if loss := self.loss_in(row, or_history):
+                return self._placed(loss, index)
+        return None
 
     def passes(self, row: Row, index: int) -> bool:
-        if loss := self._loss(row, index, or_history=False):
-            raise _refusal(loss)
+        if loss := self.loss_in(row):
+            raise _refusal(self._placed(loss, index))
         return True
 
-    def _loss(self, row: Row, index: int, or_history: bool) -> str | None:
+    def _placed(self, loss: str, index: int) -> str:
+        return f"In row {index + 1} of `{self.name}`, the chat template {loss}."
+
+    def loss_in(self, row: Row, or_history: bool = False) -> str | None:
+        """What the template loses of this row, such as "drops the text of turn 1 ('system')"."""
         prompt = row["prompt"] if isinstance(row.get("prompt"), list) else []
         answers = [row[column] for column in _ANSWERS if isinstance(row.get(column), list)]
         for answer in answers or ([[]] if prompt else []):
@@ -112,7 +118,7 @@ class _Check:
                 self._losses[key] = self._find_losses(outline, options)
             lost = [what for what, needed in self._losses[key] if needed or (or_history and answer)]
             if lost:
-                return f"In row {index + 1} of `{self.name}`, the chat template {'; '.join(dict.fromkeys(lost))}."
+                return "; ".join(dict.fromkeys(lost))
         return None
 
     def _find_losses(self, outline: "_Outline", options: dict[str, Any]) -> list[tuple[str, bool]]:
