@@ -50,11 +50,10 @@ def merge_twins(draft, substitute, delete, insert):
             delete[column] = min(left, max(1 - substitute[column].sum(), delete[column]))
             left -= delete[column].item()
         gaps = [*run, run[0] - 1]
-        left = sum(insert[gap, token].item() for gap in gaps)
-        room = max(1, left / len(gaps))
+        total = sum(insert[gap, token].item() for gap in gaps)
+        chosen = gaps[: max(1, round(total))]
         for gap in gaps:
-            insert[gap, token] = min(left, room)
-            left -= insert[gap, token].item()
+            insert[gap, token] = total / len(chosen) if gap in chosen else 0
 
 
 @torch.no_grad()

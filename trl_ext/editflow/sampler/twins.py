@@ -1,7 +1,7 @@
 """Twins are edits that give the same text: inserting v anywhere in a run of v's, or deleting any token of a run.
 
 The model spreads one pending edit over its twins, as two halves say. Drawn independently, both halves may fire in one
-step, or neither. So the twins' rates are added up, and dealt out again in whole edits: 0.5 and 0.5 become 1 and 0.
+step, or neither. So the twins' rates are added up, and dealt out in whole edits: 0.5 and 0.5 become 1 and 0.
 The total rate towards each text stays as it was.
 """
 
@@ -41,14 +41,14 @@ class Runs:
     def merge_insertions(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         """Deal out each gap's rates for a copy of the token on its `left`, and of a run that starts on its `right`.
 
-        A run's gaps are filled from its first token on, and the gap before it last. A gap takes one token in a step,
-        so a run that lacks more copies than it has gaps spreads them evenly, and grows as fast as it can.
+        The sum is rounded to a number of copies, at least one, and as many gaps share it: from the run's first token
+        on, and the gap before it last. A run that lacks more copies than it has gaps thus grows as fast as it can.
         """
-        copies = self.total(left * self.members + _previous(right) * self.starts)
+        total = self.total(left * self.members + _previous(right) * self.starts)
         size = self.total(torch.ones_like(left))
-        room = (copies / (size + 1)).clamp(min=1)
-        left = (copies - self._rank * room).clamp(min=0).minimum(room)
-        return left, _next((copies - size * room).clamp(min=0) * self.starts)
+        copies = total.round().clamp(min=1).minimum(size + 1)
+        share = total / copies
+        return share * (self._rank < copies), _next(share * (size < copies) * self.starts)
 
     def beside(self, gaps: Tensor) -> Tensor:
         """These gaps, and all the gaps of the runs that they touch."""
@@ -58,8 +58,9 @@ class Runs:
 
 def most_insertions(runs: Runs, rates: Tensor) -> Tensor:
     """A bound on each gap's merged insertion rate that needs no token head: as if every token were a copy."""
-    left, right = runs.merge_insertions(rates, rates)
-    return rates + left + right
+    shares = torch.stack(runs.merge_insertions(rates, rates))
+    # A smaller sum can have larger shares: 1.5 rounds to two of 0.75, and just under it stays whole.
+    return rates + (shares + 0.75 * (shares >= 0.75)).sum(0)
 
 
 def merge_tokens(runs: Runs, tokens: Tensor, row: Tensor, gap: Tensor, token_rates: Tensor) -> None:
