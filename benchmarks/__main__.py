@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.harness import Bench
 
-MODULES = ["rollout", "minillm", "teachers", "ppo", "editflow", "parscale", "backdoor", "data"]
+MODULES = ["rollout", "minillm", "teachers", "ppo", "editflow", "parscale", "backdoor", "data", "runs", "counted"]
 
 
 def main() -> None:
