@@ -41,10 +41,11 @@ def kinds(bench: Bench) -> None:
         for name, contender in contenders.items():
             bench.compare(name, contender.train, {"a local teacher": plain.train}, {})
 
-    completions, teacher = aligning._roll_out(list(rows))[0].completion_ids, aligning._teacher
+    rollouts, teacher = aligning._roll_out(list(rows))[0], aligning._teacher
+    completions = rollouts.completion_ids, rollouts.sequences.mask.tolist()
     aligned, step = (
         statistics.median(bench.time(run) for _ in range(bench.repeats))
-        for run in (lambda: list(map(teacher._align_completion, completions)), aligning.train)
+        for run in (lambda: list(map(teacher._align_completion, *completions)), aligning.train)
     )
     bench.record("Aligning two tokenizers", share_of_a_buffers_time=aligned / step)
 

@@ -6,6 +6,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
+from jinja2 import TemplateError
 
 
 class Server(ThreadingHTTPServer):
@@ -13,9 +14,10 @@ class Server(ThreadingHTTPServer):
 
     daemon_threads = True
 
-    def __init__(self, model, tokenizer, room=64, max_logprobs=20, key=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, model, tokenizer, room=64, max_logprobs=20, key=None, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
         self.model, self.tokenizer, self.room, self.max_logprobs, self.key = model, tokenizer, room, max_logprobs, key
+        self.cards, self.shift = [{"id": "teacher"}], 0.0  # a shift makes logits of the log-probabilities
         self.url, self.requests, self.delay = f"http://127.0.0.1:{self.server_port}", [], 0.0
         self.fault, self.lock = lambda path, answer: (200, answer), threading.Lock()
         self.under_way = self.most_under_way = 0
@@ -30,10 +32,9 @@ class Server(ThreadingHTTPServer):
 
     def answer(self, path, request):
         if path == "/v1/models":
-            return {"data": [{"id": "teacher", "max_model_len": self.room}]}
+            return {"data": [{"max_model_len": None if "parent" in card else self.room} | card for card in self.cards]}
         if path == "/tokenize" and "messages" in request:
-            options = {name: request.get(name) for name in ("add_generation_prompt", "continue_final_message")}
-            return {"tokens": self.tokenizer.apply_chat_template(request["messages"], return_dict=False, **options)}
+            return {"tokens": self.render(request)}
         if path == "/tokenize":
             special = request.get("add_special_tokens", True)
             return {"tokens": self.tokenizer.encode(request["prompt"], add_special_tokens=special)}
@@ -44,14 +45,25 @@ class Server(ThreadingHTTPServer):
         choices = [{"index": i, "prompt_logprobs": self.score(ids, k)} for i, ids in enumerate(request["prompt"])]
         return {"choices": choices[::-1]}
 
+    def render(self, request):
+        for call in (call for message in request["messages"] for call in message.get("tool_calls", ())):
+            if "id" not in call or not isinstance(call["function"]["arguments"], str):
+                raise ValueError("a tool call is not as OpenAI writes it")
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        options = {name: request.get(name) for name in ("add_generation_prompt", "continue_final_message", "tools")}
+        options |= request.get("chat_template_kwargs") or {}
+        try:
+            return self.tokenizer.apply_chat_template(request["messages"], return_dict=False, **options)
+        except TemplateError as error:
+            raise ValueError(error) from error
+
     @torch.no_grad()
     def score(self, ids, k):
-        logps, maps = self.model(torch.tensor([ids])).logits[0].float().log_softmax(1), [None]
-        for row, token in zip(logps, ids[1:], strict=False):
-            ranks = {each: rank for rank, each in enumerate(row.topk(min(k, len(row))).indices.tolist(), 1)}
-            ranks.setdefault(token, int((row > row[token]).sum()) + 1)
-            maps.append({each: {"logprob": max(row[each].item(), -9999), "rank": ranks[each]} for each in ranks})
-        return maps
+        logps = self.model(torch.tensor([ids])).logits[0, :-1].float().log_softmax(1).clamp(min=-9999) + self.shift
+        top, own = logps.topk(min(k, logps.size(1))), logps.gather(1, torch.tensor(ids[1:])[:, None])
+        tokens = torch.cat([torch.tensor(ids[1:])[:, None], top.indices], 1).tolist()
+        rows = zip(tokens, torch.cat([own, top.values], 1).tolist(), strict=True)
+        return [None, *({token: {"logprob": value} for token, value in zip(*row, strict=True)} for row in rows)]
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -62,6 +62,19 @@ def test_chunks_and_classes_by_hand():
     assert of_student[7] == of_teacher[7] != of_student[4]
 
 
+def test_added_tokens_for_runs_of_spaces_are_spaces():
+    gemma, bpe = sentence_piece(), byte_level()
+    gemma.add_tokens(["▁▁", "▁▁▁▁", "\n\n"])
+    bpe.add_tokens(["ĠĠĠĠ", "été"])
+    for student, names in [(gemma, ["▁▁▁▁", "at", "\n\n", "▁▁", "▁cat"]), (bpe, ["ĠĠĠĠ", "at"])]:
+        ids = student.convert_tokens_to_ids(names)
+        theirs, _ = align(ids, Speller(student, ""), SPELLERS["other bpe"])
+        assert TOKENIZERS["other bpe"].decode(theirs) == "    at\n\n   cat"[: 15 if student is gemma else 6]
+    assert Speller(bpe, "").pieces[-1] == "été".encode()
+    teacher = Speller(gemma, "")
+    assert teacher.join([token for token, _ in teacher.spell("    at ▁▁".encode())]) == "    at ▁▁".encode()
+
+
 def test_real_tokenizers_spell_as_they_encode():
     text = " Hello,  wörld 😀 你好\n\n12345"
     for name in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
@@ -96,7 +109,7 @@ def test_equal_tokenizers_give_the_local_loss_and_gradient(build, name, long_ter
 
     tokenizer, text = TOKENIZERS[name], " the cat 😀 sat 你好 at home"
     canonical = answering(lambda index: [token for token, _ in SPELLERS[name].spell(text[: 3 * index + 2].encode())])
-    options = {"rollout_func": canonical, "long_term": long_term, "kd_temperature": 1.5}
+    options = {"rollout_func": canonical, "long_term": long_term, "kd_temperature": 1.5, "forward_kl_weight": 0.3}
     local = toy.Recorder(build(**pair_of(tokenizer, tokenizer), **options))
     teacher = Aligning(local.trainer.teacher_model, tokenizer, {})
     other = toy.Recorder(build(**pair_of(tokenizer, tokenizer) | {"teacher_model": teacher}, **options))
@@ -133,6 +146,17 @@ def test_log_ratios_sum_to_the_sequences_until_odd_spellings_are_capped(build, n
     assert whole.log_ratios[odd].max() > 0 == capped.log_ratios[odd].max()
     assert (capped.costs >= drawn.reverse_kl)[odd].all()
     assert_close(capped.log_ratios[mask & ~odd], whole.log_ratios[mask & ~odd])
+
+
+def test_both_kls_over_classes_by_hand(build):
+    """The student's "ab" joins the class of "a", and the teacher's "bc" that of "b"."""
+    options = pair_of(letters(("a", "b")), letters(("b", "c")))
+    trainer = build(**options, train_dataset=toy.prompts(["d"] * 8), rollout_func=answering(lambda index: [5]))
+    drawn, _ = trainer._score(trainer._roll_out(list(trainer.train_dataset))[0], kl_temperature=1.0)
+    q, p = (naive.logits(options[name], [[5]], [[5]], 7)[0].softmax(0) for name in ("model", "teacher_model"))
+    q, p = q[:6] + q[6] * (torch.arange(6) == 2), p[:6] + p[6] * (torch.arange(6) == 3)
+    assert_close(drawn.forward_kl[0, 0], (p * (p / q).log()).sum())
+    assert_close(drawn.reverse_kl[0, 0], (q * (q / p).log()).sum())
 
 
 def test_a_teacher_with_other_merges_is_learned(build):

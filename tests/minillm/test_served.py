@@ -1,14 +1,18 @@
 """A teacher on a server."""
 
+from contextlib import ExitStack
+from math import log
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from tests import tiny
 from tests.minillm.server import Server
-from tests.rollout import toy
+from tests.rollout import naive, toy
 from trl_ext.minillm.divergence import KLSettings
-from trl_ext.minillm.teachers.served import ServedTeacher
+from trl_ext.minillm.teachers.served import ServedTeacher, _top
 from trl_ext.models.heads import Head
 from trl_ext.rollout.sequences import Batch
 
@@ -26,6 +30,7 @@ def server():
 def test_with_every_token_it_gives_the_local_loss_and_gradient(build, server, options):
     server.tokenizer.chat_template = OTHER_TEMPLATE
     options = options | {"teacher_mixed_alpha": 0.0, "max_steps": 2, "num_iterations": 2, "learning_rate": 1e-3}
+    options |= {"forward_kl_weight": 0.3}
     local = toy.Recorder(build(teacher_processing_class=server.tokenizer, **options))
     served = toy.Recorder(build(teacher_model=server.url + "/v1/", teacher_top_k=16, **options))
     assert served.log["loss"] == pytest.approx(local.log["loss"], abs=1e-4)
@@ -60,6 +65,77 @@ def test_value_and_gradient_are_unbiased_by_enumeration(k, stops):
     assert_close(*(torch.autograd.grad(value, logits)[0] for value in (found, expected)), atol=1e-5, rtol=1e-4)
 
 
+def test_the_forward_kl_by_hand():
+    """Over the top two and the rest, p = (0.5, 0.3, 0.2). The second student has almost nothing in the rest."""
+    logits = torch.tensor([[0.1, 0.2, 0.3, 0.4], [0.5, 0.5, 1e-12, 1e-12]]).log().requires_grad_()
+    notes = {"top_ids": torch.tensor([[2, 0], [1, 0]]), "top_logps": torch.tensor([[0.5, 0.3]] * 2).log()}
+    batch = Batch(None, None, torch.tensor([0, 0]), notes | {"drawn_logps": torch.tensor([0.3, 0.3]).log()})
+    found = ServedTeacher("", None).compare(Head(logits.T, None), torch.eye(2), batch, KLSettings([3])).forward_kl
+    first = 0.5 * log(0.5 / 0.3) + 0.3 * log(0.3 / 0.1) + 0.2 * log(0.2 / 0.6)
+    assert found.tolist() == pytest.approx([first, 0.3 * log(0.3 / 0.5) + 0.2 * log(0.2 / 2e-12)], rel=1e-5)
+    # q − p, where the rest's 0.2 is shared out as the student shares it.
+    expected = [[0.1 - 0.3, 0.2 - 0.2 / 3, 0.3 - 0.5, 0.4 - 0.4 / 3], [0.5 - 0.3, 0, -0.1, -0.1]]
+    assert_close(torch.autograd.grad(found.sum(), logits)[0], torch.tensor(expected), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [(1, 1), (5, 5), (15, 15), (1000, 16)])
+def test_it_asks_for_the_largest_k_and_logs_what_that_covers(build, server, allowed, expected):
+    server.max_logprobs = allowed
+    run = toy.Recorder(build(teacher_model=server.url))
+    assert server.requests[-1][1]["prompt_logprobs"] == expected
+    shares = naive.logits(server.model, *run.rows(), 16).softmax(1)
+    coverage = shares.topk(expected).values.sum(1).mean().item()
+    assert run.log["teacher_top_k_coverage"] == pytest.approx(coverage, rel=1e-4)
+
+
+def test_a_draw_that_ties_with_the_top_stays_out_of_it():
+    assert _top([{9: -2.0, 4: -1.0, 7: -2.0}, {7: -2.0, 4: -1.0}], [9, 7], 2)[0].tolist() == [[4, 7], [4, 7]]
+
+
+def test_the_model_is_picked_by_its_name_or_by_the_teachers_id(build, server):
+    server.cards, server.room = [{"id": "base"}, {"id": "expert", "parent": "base"}], 20
+    build(teacher_model=server.url, teacher_served_name="expert").train()
+    assert {request.get("model") for _, request in server.requests} == {None, "expert"}
+    with pytest.raises(ValueError, match="room for 20"):
+        build(teacher_model=server.url, teacher_served_name="expert", max_completion_length=20)
+    rows = toy.prompts().add_column("teacher_id", ["base", "expert"] * 4)
+    run = toy.Recorder(build(teacher_model={"base": server.url, "expert": server.url}, train_dataset=rows))
+    assert [request["model"] for path, request in server.requests if "completions" in path][-2:] == ["base", "expert"]
+    assert run.log["teacher_top_k_coverage"] == pytest.approx(1)
+
+
+def test_a_server_that_turns_to_logits_stops_the_run(build, server):
+    trainer, server.shift = build(teacher_model=server.url), 1.0
+    with pytest.raises(ValueError, match="raw logits"):
+        trainer.train()
+
+
+def test_each_prompt_is_rendered_once_for_a_buffer(build, server):
+    trainer = build(teacher_model=server.url, train_dataset=CHATS)
+    server.requests.clear()
+    trainer._score(trainer._roll_out(list(CHATS))[0], kl_temperature=1.0)
+    assert [path for path, _ in server.requests].count("/tokenize") == len(CHATS)
+
+
+def test_a_restart_of_five_minutes_is_waited_for(build, server, monkeypatch, caplog):
+    trainer, port, pauses = build(teacher_model=server.url, per_device_train_batch_size=4), server.server_port, []
+    server.__exit__()
+
+    def sleep(seconds):
+        pauses.append(seconds)
+        if sum(pauses) - seconds < 300 <= sum(pauses):
+            restarted.enter_context(Server(server.model, server.tokenizer, port=port))
+
+    monkeypatch.setattr("trl_ext.minillm.teachers.server.time", SimpleNamespace(sleep=sleep))
+    with ExitStack() as restarted:
+        trainer.train()
+    assert trainer.state.global_step == 1 and sum(pauses) >= 300 and "Waiting for it" in caplog.text
+    pauses.clear()
+    with pytest.raises(ConnectionError, match="does not answer"):  # one that never answered is given up at once
+        build(teacher_model=server.url)
+    assert sum(pauses) == 3.5
+
+
 def test_three_tokens_a_position_teach_the_student(build, server):
     options = {"eval_dataset": toy.prompts(toy.PROMPTS * 8), "per_device_eval_batch_size": 64}
     trainer = build(teacher_model=server.url, teacher_top_k=3, max_steps=30, learning_rate=5e-3, max_grad_norm=1.0)
@@ -88,6 +164,10 @@ def test_defaults_that_it_cannot_honour_become_zero(build, server, caplog):
         ({"teacher_model_init_kwargs": {"dtype": "float16"}}, {}, "given by name"),
         ({"teacher_top_k": 21}, {}, "greater than max allowed"),
         ({}, {"tokenizer": tiny.tokenizer("bacdefghij")}, "tokenizers disagree"),
+        ({}, {"shift": 5.0}, "raw logits"),
+        ({}, {"shift": -100.0}, "raw logits"),
+        ({}, {"cards": [{"id": "a"}, {"id": "b"}]}, r"serves \['a', 'b'\]. Set `teacher_served_name`"),
+        ({"teacher_served_name": "b"}, {}, r"serves \['teacher'\]"),
         ({}, {"room": 15}, "16 tokens.*room for 15"),
         ({}, {"score": lambda ids, k: None}, "did not score"),
         ({}, {"score": lambda ids, k: [None, *[{3: {"logprob": 0}}] * (len(ids) - 1)]}, "did not score"),

@@ -32,6 +32,7 @@ def templated():
         ({"prompt": chat("a")}, {}, [MASK, USER, A, tiny.EOS, ASSISTANT]),
         ({"prompt": chat("a")}, {"teacher_own_template": False}, [USER, A, tiny.EOS, ASSISTANT]),
         ({"prompt": "a", "teacher_prompt": "jjba"}, {"remove_unused_columns": True}, [J, J, B, A]),
+        ({"prompt": chat("a"), "teacher_prompt": "b"}, {"teacher_own_template": False}, [USER, B, 1, ASSISTANT]),
         ({"prompt": "a", "teacher_prompt": None}, {}, [A]),
         ({"prompt": "abc", "teacher_prompt": chat("b")}, {}, [MASK, USER, B, tiny.EOS, ASSISTANT]),
     ],

@@ -2,8 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import torch
 from peft import PeftModel
@@ -14,11 +12,11 @@ from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenize
 from trl_ext.minillm.config import MiniLLMConfig
 from trl_ext.minillm.divergence import Comparison, KLSettings, compare_logits
 from trl_ext.minillm.teachers.base import Teacher
-from trl_ext.minillm.teachers.prompts import ADVICE, encode_with, teacher_prompts
-from trl_ext.models.arguments import ModelOrName, name_of, open_processing_class
+from trl_ext.minillm.teachers.prompts import ADVICE, TeacherPrompts
+from trl_ext.models.arguments import ModelOrName, Rows, name_of, open_processing_class
 from trl_ext.models.heads import Head
 from trl_ext.models.loading import attach_adapter, hub_arguments, load_config, load_model, tokenizer_source
-from trl_ext.models.stops import stop_ids_of
+from trl_ext.models.stops import end_of_turn, stop_ids_of
 from trl_ext.models.tokens import special_ends
 from trl_ext.quantization import keep_4bit_trainable
 from trl_ext.requirements import require_extra
@@ -47,15 +45,18 @@ class LocalTeacher(Teacher):
     settings = ("teacher_model_revision", "teacher_load_in_4bit", "teacher_adapter_name_or_path")
 
     def __init__(
-        self, source: ModelOrName, tokenizer: Any, init_kwargs: dict, processor: ProcessorMixin | None = None
+        self,
+        source: ModelOrName,
+        tokenizer: PreTrainedTokenizerBase | None,
+        init_kwargs: dict,
+        processor: ProcessorMixin | None = None,
     ) -> None:
         self.source, self.tokenizer, self.init_kwargs, self.processor = source, tokenizer, init_kwargs, processor
-        self._image_template: dict[str, Any] | None = None  # set once it is known to see images
 
     def check(self, args: MiniLLMConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         self.args, self.student_tokenizer = args, tokenizer
         alike = self.is_local and self.tokenizer is not None and _prompts_alike(self.tokenizer, tokenizer)
-        self._encode = partial(encode_with, None if alike else self.tokenizer, args)
+        self._prompts = TeacherPrompts(args, tokenizer, None if alike else self.tokenizer, self._respell)
         if isinstance(self.source, nn.Module) and (self.init_kwargs or args.teacher_load_in_4bit):
             raise ValueError(
                 "`teacher_model_init_kwargs`, `teacher_model_revision` and `teacher_load_in_4bit` apply only to a "
@@ -67,10 +68,10 @@ class LocalTeacher(Teacher):
                 raise ValueError("Set `teacher_load_in_4bit` or the teacher's `quantization_config`, not both.")
 
     def prepare_for_images(self, student_processor: ProcessorMixin) -> None:
-        if self._image_template is not None:
+        if self._prompts.processor is not None:
             return
         name, options = name_of(self.source), {"trust_remote_code": self.args.trust_remote_code} | self.init_kwargs
-        config: Any = self.source.config if isinstance(self.source, nn.Module) else load_config(name, **options)
+        config = self.source.config if isinstance(self.source, nn.Module) else load_config(name, **options)
         if "vision_config" not in config.sub_configs:
             raise ValueError(
                 f"The rows hold images, and the teacher (a {config.model_type} model) reads text only. It would judge "
@@ -80,9 +81,7 @@ class LocalTeacher(Teacher):
             if not name:
                 raise ValueError("The teacher needs its processor to see images. Pass `teacher_processing_class`.")
             self.processor = open_processing_class(name, True, options["trust_remote_code"], **hub_arguments(options))
-        self._image_template = dict(self.args.chat_template_kwargs or {})
-        if not (self.args.teacher_own_template and self.processor.chat_template):
-            self._image_template["chat_template"] = student_processor.chat_template
+        self._prompts.use_processor(self.processor, student_processor)
 
     def load(self, student: CheckedModel, vocab_size: int | None = None) -> None:
         is_named_base = not isinstance(self.source, nn.Module) and self._names_base_of(student)
@@ -96,8 +95,14 @@ class LocalTeacher(Teacher):
         self.model = frozen_model(model, "teacher", student, vocab_size and min(vocab_size, rows))
         self.models, self._is_base = [self.model], self.model.model is student.model
         self.stop_ids: Sequence[int] = stop_ids_of(model, self.tokenizer)
+        turn_end = end_of_turn(self.processor or self.tokenizer) if self.tokenizer else None
+        self._turn_end = next(iter(self.stop_ids), None) if turn_end is None else turn_end
 
-    def identity(self) -> Any:
+    def pool(self, stop_ids: Sequence[int]) -> None:
+        foreign = [token for token in stop_ids if token not in self.stop_ids]
+        self._own_stops = {} if self._turn_end is None else dict.fromkeys(foreign, self._turn_end)
+
+    def identity(self) -> object:
         weights = "the student's base" if self._is_base else self.model.model
         return [weights, self.tokenizer and self.tokenizer.chat_template]
 
@@ -113,7 +118,7 @@ class LocalTeacher(Teacher):
             return self.source
         args = self.args
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
-        kwargs: dict[str, Any] = {"dtype": dtype, "trust_remote_code": args.trust_remote_code} | self.init_kwargs
+        kwargs = {"dtype": dtype, "trust_remote_code": args.trust_remote_code} | self.init_kwargs
         if args.teacher_load_in_4bit:
             nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
             kwargs["quantization_config"] = nf4
@@ -123,39 +128,33 @@ class LocalTeacher(Teacher):
         keep_4bit_trainable(model)  # the repacked format also fails on widths that 64 does not divide
         return model
 
+    def check_dataset(self, rows: Rows) -> None:
+        self._prompts.check_dataset(rows)
+
     def prompts(self, rows: list[dict], prompt_ids: list[list[int]]) -> list[list[int]]:
-        return teacher_prompts(rows, prompt_ids, self.student_tokenizer, self.args, self._encode, self._respell)
+        return [prompt.ids for prompt in self._prompts.read(rows, prompt_ids)]
 
     def _respell(self, student_ids: list[int]) -> list[int]:
         return student_ids
 
-    def _inputs(self, rows: list[dict], prompt_ids: list[list[int]]) -> tuple[list[list[int]], list[dict]]:
-        """Its own ids for the prompts and, where they hold images, what its own processor makes of those."""
-        if not images.holds_images(rows):
-            return self.prompts(rows, prompt_ids), []
-        own_rows = [
-            row
-            | {"prompt": row.get("teacher_prompt") or row["prompt"], "images": images.images_of(row), "image": None}
-            for row in rows
-        ]
-        processed = [images.process(self.processor, row, self._image_template) for row in own_rows]
-        return [ids for ids, _ in processed], [vision for _, vision in processed]
-
     def check_rows(self, rows: list[dict], prompt_ids: list[list[int]]) -> None:
-        prompts, _ = self._inputs(rows, prompt_ids)
+        prompts = [prompt.ids for prompt in self._prompts.check(rows, prompt_ids)]
         if (highest := max(map(max, prompts))) >= self.model.model.config.get_text_config().vocab_size:
             raise ValueError(f"A prompt holds the token id {highest}, for which the teacher has no embedding.")
         length = max(map(len, prompts)) + (self.args.max_completion_length or 1)
         require_room(self.model.model, "teacher", length, "A prompt with `max_completion_length`", ADVICE)
 
     def read(self, rollouts: Rollouts) -> dict[str, Tensor]:
-        states = rollouts.states.get(self.model.role)
-        return {"teacher_states": self._states(rollouts, rollouts.completion_ids) if states is None else states}
+        if self.model.role in rollouts.states:
+            return {"teacher_states": rollouts.states[self.model.role]}
+        # After a tool call it reads on, and must find the turn ended as it would have ended it.
+        completions = [[self._own_stops.get(token, token) for token in ids] for ids in rollouts.completion_ids]
+        return {"teacher_states": self._states(rollouts, completions)}
 
     def _states(self, rollouts: Rollouts, completions: list[list[int]]) -> Tensor:
-        prompts, vision = self._inputs(rollouts.rows, rollouts.prompt_ids)
-        sequences = Sequences.joined(prompts, completions, self.args.device)
-        sequences.vision = images.stacked(vision, self.args.device)
+        prompts = self._prompts.read(rollouts.rows, rollouts.prompt_ids)
+        sequences = Sequences.joined([prompt.ids for prompt in prompts], completions, self.args.device)
+        sequences.vision = images.stacked([prompt.vision for prompt in prompts], self.args.device)
         require_room(self.model.model, "teacher", int(sequences.lengths.max()), "A rollout", ADVICE)
         return self.model.score(sequences, self.model.states)
 

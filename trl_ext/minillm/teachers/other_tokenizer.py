@@ -6,6 +6,7 @@ from the same text, and the KL is taken over classes of tokens that start alike.
 
 import logging
 from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -61,28 +62,34 @@ class OtherTokenizerTeacher(LocalTeacher):
         self.classes = ours, theirs = ours[: self.student.vocab_size], theirs[: self.model.vocab_size]
         self.is_shared = theirs.new_tensor([piece in self.spellers[0].ids for piece in self.spellers[1].pieces]).bool()
         self.class_count = int(max(ours.max(), theirs.max())) + 1
-        self.student_stops, self.own_stops = stop_ids, (theirs == STOP).nonzero()[:, 0].tolist()
+        # A turn ends on the teacher's own stop: the same one if it has it, and otherwise its end of a turn.
+        pieces = {token: self.spellers[0].pieces[token] for token in stop_ids}
+        ids = {piece: self.spellers[1].ids[piece] for piece in self.stops}
+        usual = self._turn_end if self._turn_end in ids.values() else min(ids.values())
+        self._own_stops = {token: ids.get(piece, usual) for token, piece in pieces.items()}
 
     def _respell(self, student_ids: list[int]) -> list[int]:
         return self._align(student_ids)[0]
 
     def _align(self, ids: list[int]) -> tuple[list[int], list[Chunk]]:
-        if self.twins is None:
-            return align(ids, *self.spellers)
-        places = (range(index, index + 1) for index in range(len(ids)))
-        return [self.twins[token] for token in ids], [Chunk(at, at, True) for at in places]
+        return align(ids, *self.spellers) if self.twins is None else _one_to_one([self.twins[token] for token in ids])
 
-    def _align_completion(self, ids: list[int]) -> tuple[list[int], list[Chunk]]:
-        if ids[-1] not in self.student_stops:
-            return self._align(ids)
-        own, chunks = self._align(ids[:-1])
-        stop = Chunk(range(len(ids) - 1, len(ids)), range(len(own), len(own) + 1), True)
-        return [*own, self.own_stops[0]], [*chunks, stop]
+    def _align_completion(self, ids: list[int], scored: list[bool]) -> tuple[list[int], list[Chunk]]:
+        """Each stop is a chunk by itself, and no chunk spans the edge of a tool's result."""
+        own: list[int] = []
+        chunks: list[Chunk] = []
+        for (is_stop, _), group in groupby(range(len(ids)), lambda at: (ids[at] in self._own_stops, scored[at])):
+            places = list(group)
+            run = [ids[at] for at in places]
+            tokens, found = _one_to_one([self._own_stops[token] for token in run]) if is_stop else self._align(run)
+            chunks += [chunk.moved(places[0], len(own)) for chunk in found]
+            own += tokens
+        return own, chunks
 
     def read(self, rollouts: Rollouts) -> dict[str, Tensor]:
         """For each of the student's tokens, notes on the chunk that it lies in."""
-        classes, device = self.classes[1], self.args.device
-        completions, chunks = zip(*map(self._align_completion, rollouts.completion_ids), strict=True)
+        classes, device, mask = self.classes[1], self.args.device, rollouts.sequences.mask
+        completions, chunks = zip(*map(self._align_completion, rollouts.completion_ids, mask.tolist()), strict=True)
         states = self._states(rollouts, list(completions))
         own = Sequences.joined([[0]] * len(states), list(completions), device)
         logps, ended = self.model.score_states(own, states, self._score_own).unbind(2)
@@ -92,11 +99,13 @@ class OtherTokenizerTeacher(LocalTeacher):
             return torch.tensor([span for span in spans for _ in range(span[0], span[1])])
 
         start, stop, own_start, own_stop, canonical = pad_sequence(list(map(table, chunks)), True).to(device).unbind(2)
+        trust = torch.nn.functional.pad(ended, (1, 0), value=1).gather(1, own_start)
+        follows_student = torch.nn.functional.pad(mask, (1, 0)).gather(1, start)
         return {
             "teacher_states": states.take_along_dim(own_start[:, :, None], 1),
-            "chunk_logps": _sums_between(logps, own_start, own_stop),
+            "chunk_logps": _sums_between(logps, own_start, own_stop).where(mask, 0.0),  # a tool's result costs nothing
             "first_class": classes[own.ids[:, 1:].gather(1, own_start)],
-            "trust": torch.nn.functional.pad(ended, (1, 0), value=1).gather(1, own_start),
+            "trust": trust.where(follows_student, 1.0),
             "opens": start == torch.arange(start.size(1), device=device),
             "start": start,
             "stop": stop,
@@ -148,6 +157,10 @@ class OtherTokenizerTeacher(LocalTeacher):
         # The token after a chunk decided that the teacher's token ended there, so it answers for the chunk too.
         own_costs = unseen + unseen.roll(1, 1) * (notes["opens"] & (start > 0))
         return TokenCosts(log_ratios * closes, drawn.reverse_kl + unseen * notes["opens"], own_costs)
+
+
+def _one_to_one(own: list[int]) -> tuple[list[int], list[Chunk]]:
+    return own, [Chunk(range(at, at + 1), range(at, at + 1), True) for at in range(len(own))]
 
 
 def _sums_between(values: Tensor, start: Tensor, stop: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 """A model on a vLLM server. Its notes on a token are its k likeliest tokens there, and the one that was drawn."""
 
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from bisect import bisect_left
+from collections.abc import Sequence
+from types import MappingProxyType
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
@@ -12,40 +12,31 @@ from transformers import PreTrainedTokenizerBase
 from trl_ext.minillm.config import MiniLLMConfig
 from trl_ext.minillm.divergence import NEVER, Comparison, KLSettings, distribution, divergences
 from trl_ext.minillm.teachers.base import Teacher
-from trl_ext.minillm.teachers.prompts import ADVICE, encode_with, teacher_prompts
-from trl_ext.minillm.teachers.server import CONNECTIONS, Server
+from trl_ext.minillm.teachers.prompts import ADVICE, TeacherPrompts
+from trl_ext.minillm.teachers.server import Scores, Server
+from trl_ext.minillm.teachers.server_prompts import ServerPrompts
+from trl_ext.models.arguments import Rows
 from trl_ext.models.heads import Head
-from trl_ext.models.tokens import is_unfinished, template_options
+from trl_ext.models.stops import end_of_turn
 from trl_ext.rollout.frozen import check_same_tokens
+from trl_ext.rollout.logs import RowRatios
 from trl_ext.rollout.models import CheckedModel
-from trl_ext.rollout.sequences import Batch, Rollouts
+from trl_ext.rollout.sequences import Batch, Rollouts, Sequences
 
+LARGEST_K = 256  # by default. The server sends k entries of JSON for each token, the prompt's too
 ROWS_PER_REQUEST = 4
-_FLOOR = 1e-7  # of a tail's mass. Any positive figure for the teacher's leaves the loss unbiased
-
-
-def top_k_kl(log_q: Tensor, log_p: Tensor, drawn_gap: Tensor, drawn_weight: Tensor) -> Tensor:
-    """An estimate of KL(q‖p) whose value and gradient are both unbiased, (n,).
-
-    Args:
-        log_q: The student's log-probabilities of the teacher's top tokens, (n, k).
-        log_p: The teacher's.
-        drawn_gap: log q(y) − log p(y) of the drawn token, (n,).
-        drawn_weight: q(y)/m(y), where y was drawn from m, or 0 where y is among the top tokens.
-    """
-    student_tail, teacher_tail = (1 - each.exp().sum(1) for each in (log_q, log_p))
-    tail_gap = (student_tail.clamp(min=_FLOOR) / teacher_tail.clamp(min=_FLOOR)).log().detach()
-    top = (log_q.exp() * (log_q - log_p)).sum(1)
-    # The last term is 0. It is the gradient of the logarithm in Q·log(Q/P), which the floor would cut off.
-    tail = student_tail * tail_gap + (student_tail - student_tail.detach())
-    return top + tail + drawn_weight * (drawn_gap - tail_gap).detach()
+_FLOOR = 1e-7  # of the teacher's tail. Any positive figure leaves the reverse KL unbiased
+_LARGEST_VOCABULARY = 2**20
 
 
 class ServedTeacher(Teacher):
-    settings = ("teacher_top_k", "teacher_timeout", "teacher_retries", "teacher_served_name")
+    """`teacher_id`, its key among several teachers, picks the server's model of that name."""
 
-    def __init__(self, url: str, tokenizer: PreTrainedTokenizerBase | None) -> None:
-        self.url, self.tokenizer = url, tokenizer
+    settings = ("teacher_served_name", "teacher_top_k", "teacher_timeout", "teacher_retries")
+    defaults = MappingProxyType({"num_iterations": 1})
+
+    def __init__(self, url: str, tokenizer: PreTrainedTokenizerBase | None, teacher_id: str | None = None) -> None:
+        self.url, self.tokenizer, self.teacher_id = url, tokenizer, teacher_id
 
     def check(self, args: MiniLLMConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         if args.truncation or args.samples_opaquely:
@@ -57,95 +48,111 @@ class ServedTeacher(Teacher):
             raise ValueError("A server scores prompts at temperature 1, so `kd_temperature` must be 1.")
         self.args, self.student_tokenizer = args, tokenizer
         self.server = Server(self.url, args.teacher_timeout, args.teacher_retries)
-        self.name, self.room = self.server.model()
+        self.name, self.room = self._choose_model()
         if self.tokenizer is None:
-            self._check_vocabulary(tokenizer)
+            self._prompts: TeacherPrompts = ServerPrompts(args, tokenizer, self.server, self.name)
         else:
             check_same_tokens(tokenizer, self.tokenizer, "served teacher")
-        self.top_k = args.teacher_top_k or 20
-        self.server.score(self.name, [[0, 1]], self.top_k)
-        self.stop_ids = self._end_of_turn(tokenizer)
+            self._prompts = TeacherPrompts(args, tokenizer, self.tokenizer)
+        self._score([[0]], [[1]], args.teacher_top_k or 1)
+        self.top_k = args.teacher_top_k or self._largest_k(min(LARGEST_K, len(tokenizer)))
+        # A server does not tell its stop tokens, but its template shows the one that follows an answer.
+        self.stop_ids = [] if (stop := self._prompts.end_of_turn()) is None else [stop]
 
-    def _check_vocabulary(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        size = len(tokenizer)
-        text = tokenizer.decode([*range(0, size, max(size // 200, 1)), *list(tokenizer.added_tokens_decoder)[:50]])
-        theirs = self.server.tokenize(model=self.name, prompt=text, add_special_tokens=False)
-        if theirs != tokenizer.encode(text, add_special_tokens=False, verbose=False):
-            raise ValueError(f"The tokenizers disagree: {self.name} at {self.server.url} must have the student's.")
+    def _choose_model(self) -> tuple[str, int | None]:
+        rooms, name = self.server.models(), self.args.teacher_served_name
+        if name is None:
+            name = next(iter(rooms)) if len(rooms) == 1 else self.teacher_id
+        if name not in rooms:
+            raise ValueError(f"{self.server.url} serves {list(rooms)}. Set `teacher_served_name` to one of them.")
+        return name, rooms[name]
 
-    def _end_of_turn(self, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-        """A server does not tell its stop tokens, but its template shows the one that follows an answer."""
-        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        try:
-            if self.tokenizer is None:
-                ids = self.server.tokenize(model=self.name, messages=chat, add_generation_prompt=False)
-            else:
-                ids = self.tokenizer.apply_chat_template(chat, return_dict=False)
-        except (ValueError, TemplateError):
-            self.has_template = False
-            return []
-        self.has_template = True
-        last = [token for token in ids if tokenizer.decode(token).strip()][-1:]
-        return [token for token in last if token in tokenizer.added_tokens_decoder]
+    def _largest_k(self, most: int) -> int:
+        def is_refused(k: int) -> bool:
+            try:
+                self.server.score(self.name, [[0]], [[1]], k)
+            except ValueError:
+                return True
+            return False
+
+        return bisect_left(range(1, most), True, key=is_refused) if is_refused(most) else most
 
     def load(self, student: CheckedModel) -> None:
         self.student = student
 
-    def identity(self) -> Any:
+    def pool(self, stop_ids: Sequence[int]) -> None:
+        self.student_stops = stop_ids
+        # Where both end a turn alike, another stop has a meaning that they share, such as the end of a tool call.
+        self._ends_turns_alike = end_of_turn(self.student_tokenizer) in self.stop_ids
+
+    def identity(self) -> object:
         return self.name  # a job that is queued again may find it on another host
 
-    def _encode(self, row: dict) -> list[int] | None:
-        if self.tokenizer is not None:
-            return encode_with(self.tokenizer, self.args, row)
-        if isinstance(row["prompt"], str):
-            opening = self.server.tokenize(model=self.name, prompt=row["prompt"])
-            return opening[1:] if opening[:2] == [self.student_tokenizer.bos_token_id] * 2 else opening
-        options, unfinished = template_options(row, self.args.chat_template_kwargs), is_unfinished(row["prompt"])
-        request: dict[str, Any] = {"continue_final_message": unfinished, "add_generation_prompt": not unfinished}
-        request |= {"messages": row["prompt"], "tools": options.pop("tools", None), "chat_template_kwargs": options}
-        return self.server.tokenize(model=self.name, **request) if self.has_template else None
+    def check_dataset(self, rows: Rows) -> None:
+        self._prompts.check_dataset(rows)
 
     def prompts(self, rows: list[dict], prompt_ids: list[list[int]]) -> list[list[int]]:
-        def one(row: dict, ids: list[int]) -> list[int]:
-            return teacher_prompts([row], [ids], self.student_tokenizer, self.args, self._encode)[0]
-
-        return _together(one, rows, prompt_ids)
+        return [prompt.ids for prompt in self._prompts.read(rows, prompt_ids)]
 
     def check_rows(self, rows: list[dict], prompt_ids: list[list[int]]) -> None:
-        length = max(map(len, self.prompts(rows, prompt_ids))) + (self.args.max_completion_length or 1) + 1
-        if self.room is not None and length > self.room:
+        longest = max(len(prompt.ids) for prompt in self._prompts.check(rows, prompt_ids))
+        self._require_room(longest + (self.args.max_completion_length or 1), "A prompt with `max_completion_length`")
+
+    def _require_room(self, length: int, what: str) -> None:
+        if self.room is not None and length >= self.room:  # the server also draws one token
             raise ValueError(
-                f"A prompt with `max_completion_length` takes {length} tokens on the teacher's server, which has room "
-                f"for {self.room} (`--max-model-len`). {ADVICE}"
+                f"{what} takes {length + 1} tokens on the teacher's server, which has room for {self.room} "
+                f"(`--max-model-len`). {ADVICE}"
             )
 
     def read(self, rollouts: Rollouts) -> dict[str, Tensor]:
-        # The server scores the id that it is sent, so an answer ends on the teacher's own stop.
-        ends = zip(rollouts.completion_ids, rollouts.stopped.tolist(), strict=True)
-        completions = [[*ids[:-1], *self.stop_ids] if stopped and self.stop_ids else ids for ids, stopped in ends]
-        pairs = list(zip(self.prompts(rollouts.rows, rollouts.prompt_ids), completions, strict=True))
+        prompts = self.prompts(rollouts.rows, rollouts.prompt_ids)
+        completions = list(map(self._with_own_stops, rollouts.completion_ids))
+        self._require_room(max(len(a) + len(b) for a, b in zip(prompts, completions, strict=True)), "A rollout")
+        size = ROWS_PER_REQUEST if self.top_k <= LARGEST_K // ROWS_PER_REQUEST else 1
 
-        def ask(start: int) -> list[tuple[Tensor, ...]]:
-            group = pairs[start : start + ROWS_PER_REQUEST]
-            scores = self.server.score(self.name, [a + b for a, b in group], self.top_k)
-            return [self._notes(maps[len(a) :], b) for maps, (a, b) in zip(scores, group, strict=True)]
+        def ask(start: int) -> list[tuple[Tensor, Tensor, Tensor]]:
+            return self._score(prompts[start : start + size], completions[start : start + size], self.top_k)
 
-        rows = [row for group in _together(ask, range(0, len(pairs), ROWS_PER_REQUEST)) for row in group]
-        columns = zip(("top_ids", "top_logps", "drawn_logps"), zip(*rows, strict=True), strict=True)
-        return {name: pad_sequence(list(column), True).to(self.args.device) for name, column in columns}
+        rows = [row for group in self.server.together(ask, range(0, len(prompts), size)) for row in group]
+        ids, logps, drawn = (pad_sequence(list(each), True).to(self.args.device) for each in zip(*rows, strict=True))
+        is_known = ids < self.student.vocab_size  # a head may have padding rows
+        return {"top_ids": ids.where(is_known, -1), "top_logps": logps.where(is_known, NEVER), "drawn_logps": drawn}
 
-    def _notes(self, maps: list[Any], completion: list[int]) -> tuple[Tensor, ...]:
-        """Unused places have the id −1. The top tokens must not depend on which one was drawn."""
-        k, size, tops = self.top_k, self.student.vocab_size, []
-        for entries in maps:
-            top = sorted((-entry["logprob"], int(token)) for token, entry in entries.items())[:k]
-            top = [(-cost, token) for cost, token in top if token < size]  # a head may have padding rows
-            tops.append(top + [(NEVER, -1)] * (k - len(top)))
-        table = torch.tensor(tops, dtype=torch.float64)
-        drawn = [entries[str(token)]["logprob"] for entries, token in zip(maps, completion, strict=True)]
-        return table[..., 1].long(), table[..., 0].float(), torch.tensor(drawn, dtype=torch.float32)
+    def _with_own_stops(self, ids: list[int]) -> list[int]:
+        """The server scores the id that it is sent, and reads on from it, so a turn ends on the teacher's own stop."""
+        swaps = dict.fromkeys(self.student_stops, self.stop_ids[0]) if self.stop_ids else {}
+        kept = len(ids) - 1 if self._ends_turns_alike else 0
+        return ids[:kept] + [swaps.get(token, token) for token in ids[kept:]]
+
+    def _score(
+        self, prompts: list[list[int]], answers: list[list[int]], k: int
+    ) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """For each answer, the top ids and their log-probabilities, (T, k), and those of its own tokens, (T,)."""
+        rows = []
+        for scores, answer in zip(self.server.score(self.name, prompts, answers, k), answers, strict=True):
+            ids, logps = _top(scores, answer, k)
+            self._require_probabilities(logps)
+            drawn = [at_token[token] for at_token, token in zip(scores, answer, strict=True)]
+            rows.append((ids, logps, torch.tensor(drawn, dtype=torch.float32)))
+        return rows
+
+    def _require_probabilities(self, top_logps: Tensor) -> None:
+        """Logits sum to more than 1, or like GPT-2's lie so low that no vocabulary could make up the rest."""
+        top = top_logps.exp()
+        if (top.sum(1) > 1.02).any() or (top.sum(1) + _LARGEST_VOCABULARY * top[:, -1] < 0.98).any():
+            raise ValueError(
+                f"The teacher at {self.server.url} returns raw logits, not log-probabilities. Start it without "
+                "`--logprobs-mode raw_logits` or `processed_logits`."
+            )
+
+    def figures(self, sequences: Sequences) -> RowRatios:
+        mask, top = sequences.mask, sequences.per_token.get("top_logps")  # among several, it may have had no row
+        covered = mask * (0.0 if top is None else top.exp().sum(2))
+        return {"teacher_top_k_coverage": (covered.sum(1), mask.sum(1))}
 
     def compare(self, head: Head, states: Tensor, batch: Batch, settings: KLSettings) -> Comparison:
+        """Both KLs are over the top tokens and one class for the rest. The reverse one samples what that misses."""
         notes, targets, stops = batch.per_token, batch.targets, batch.targets.new_tensor(settings.stop_ids)
         ids, log_p = notes["top_ids"], notes["top_logps"]
         # STOP gets a column of its own. It is among the top tokens if any stop id is.
@@ -155,28 +162,37 @@ class ServedTeacher(Teacher):
         log_p, drawn = log_p.where(ids >= 0, NEVER), targets.where(~drew_stop, stops[0])[:, None]
         in_top = (ids == drawn).any(1)
         teacher_logps = log_p.where(ids == drawn, NEVER).amax(1).where(in_top, notes["drawn_logps"])
+        log_p = torch.cat([log_p, (1 - log_p.exp().sum(1, keepdim=True)).clamp(min=_FLOOR).log()], 1)
 
         def chunk(logits: Tensor, rows: slice) -> Comparison:
-            logps, log_q = distribution(logits, targets[rows], stops, settings)
-            picked = log_q.gather(1, torch.cat([drawn[rows], ids[rows].clamp(min=0)], 1))
+            logps, all_logps = distribution(logits, targets[rows], stops, settings)
+            log_q, drawn_logps = _top_and_rest(all_logps, ids[rows]), all_logps.gather(1, drawn[rows])[:, 0]
+            reverse, forward, _, teacher_entropy = divergences(log_q, log_p[rows])
+            # With this term, the value and the gradient are both unbiased for the whole vocabulary's KL.
             sampler_logps = notes["sampler_logps"][rows] if "sampler_logps" in notes else logps.detach()
-            weight = (picked[:, 0] - sampler_logps).exp() * ~in_top[rows]
-            top = picked[:, 1:].where(ids[rows] >= 0, NEVER)
-            kl = top_k_kl(top, log_p[rows], picked[:, 0] - teacher_logps[rows], weight)
-            # A server gives no more than its top tokens, so all the others count as one for these two.
-            _, forward_kl, _, teacher_entropy = divergences(_with_tail(top), _with_tail(log_p[rows]))
-            return Comparison(
-                logps, teacher_logps[rows], kl, forward_kl, -(log_q.exp() * log_q).sum(1), teacher_entropy
-            )
+            gap = (drawn_logps - teacher_logps[rows]) - (log_q[:, -1] - log_p[rows, -1])
+            reverse = reverse + (drawn_logps - sampler_logps).exp() * ~in_top[rows] * gap.detach()
+            entropy = -(all_logps.exp() * all_logps).sum(1)
+            return Comparison(logps, teacher_logps[rows], reverse, forward, entropy, teacher_entropy)
 
         return Comparison(*head.reduce(states, chunk))
 
 
-def _with_tail(logps: Tensor) -> Tensor:
-    return torch.cat([logps, (1 - logps.exp().sum(1, keepdim=True)).clamp(min=_FLOOR).log()], 1)
+def _top(scores: list[Scores], answer: list[int], k: int) -> tuple[Tensor, Tensor]:
+    """The k likeliest ids at each position, and their scores. Unused places have the id −1."""
+    ids, logps = [], []
+    for each, drawn in zip(scores, answer, strict=True):
+        # The top must not depend on the draw, even where that ties with the last of them, as is common in bfloat16.
+        top = [token for token in each if token != drawn or len(each) <= k]
+        top = sorted(top, key=each.__getitem__, reverse=True)[:k]
+        ids.append(top + [-1] * (k - len(top)))
+        logps.append([each[token] for token in top] + [NEVER] * (k - len(top)))
+    return torch.tensor(ids), torch.tensor(logps, dtype=torch.float32)
 
 
-def _together(function: Any, *arguments: Any) -> list:
-    """`map`, with several requests under way at once. After an error, those that have not started are dropped."""
-    with ThreadPoolExecutor(CONNECTIONS) as pool:
-        return list(pool.map(function, *arguments))
+def _top_and_rest(logps: Tensor, ids: Tensor) -> Tensor:
+    """From (n, V), the log-probabilities of `ids`, (n, k), and in one more column that of all other tokens."""
+    is_used, places = ids >= 0, ids.clamp(min=0)
+    # One less the top's sum would round to 0 for a confident student, just where the forward KL must pull.
+    rest = logps.scatter_add(1, places, NEVER * is_used.to(logps)).logsumexp(1, keepdim=True)
+    return torch.cat([logps.gather(1, places).where(is_used, NEVER), rest.clamp(min=-80)], 1)

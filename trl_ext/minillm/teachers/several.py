@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from datasets import Dataset
@@ -14,27 +13,18 @@ from trl_ext.minillm.divergence import Comparison, KLSettings
 from trl_ext.minillm.teachers.base import Teacher, TokenCosts
 from trl_ext.models.arguments import Rows
 from trl_ext.models.heads import Head
+from trl_ext.rollout.logs import RowRatios
 from trl_ext.rollout.models import CheckedModel
 from trl_ext.rollout.sequences import Batch, Rollouts, Sequences
 from trl_ext.shards import is_sharded
 
 
-def split_by_id(sources: Mapping, tokenizers: Any, init_kwargs: Any) -> dict[Any, tuple[Any, Any, Any]]:
-    """Each teacher's source, tokenizer and loading arguments. One tokenizer may serve them all."""
-    if not sources or any(isinstance(source, Mapping) for source in sources.values()):
-        raise ValueError("A dict of teachers must map one or more ids to a teacher each.")
-    tokenizers = tokenizers if isinstance(tokenizers, Mapping) else dict.fromkeys(sources, tokenizers)
-    for name, given in {"teacher_processing_class": tokenizers, "teacher_model_init_kwargs": init_kwargs}.items():
-        if unknown := [key for key in given or () if key not in sources]:
-            raise ValueError(f"With several teachers, the keys of `{name}` are among {list(sources)}, not {unknown}.")
-    return {name: (source, tokenizers.get(name), (init_kwargs or {}).get(name)) for name, source in sources.items()}
-
-
 class SeveralTeachers(Teacher):
-    def __init__(self, teachers: Mapping[Any, Teacher]) -> None:
-        self.teachers = {str(name): teacher for name, teacher in teachers.items()}  # a file may hold 1 for "1"
+    def __init__(self, teachers: Mapping[str, Teacher]) -> None:
+        self.teachers = teachers
         self.is_local = all(teacher.is_local for teacher in teachers.values())
         self.settings = [name for teacher in teachers.values() for name in teacher.settings]
+        self.defaults = {name: value for teacher in teachers.values() for name, value in teacher.defaults.items()}
 
     def check(self, args: MiniLLMConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         for teacher in self.teachers.values():
@@ -67,14 +57,16 @@ class SeveralTeachers(Teacher):
         for teacher in self.teachers.values():
             teacher.pool(stop_ids)
 
-    def identity(self) -> Any:
+    def identity(self) -> object:
         return {name: teacher.identity() for name, teacher in self.teachers.items()}
 
     def check_dataset(self, rows: Rows) -> None:
-        if isinstance(rows, Dataset) and "teacher_id" in rows.column_names:
-            self.parts([{"teacher_id": name} for name in set(rows["teacher_id"])])
-        else:
+        if not (isinstance(rows, Dataset) and "teacher_id" in rows.column_names):
             self.parts(list(rows.take(1)))
+            return
+        for teacher, own in self.parts([{"teacher_id": name} for name in rows["teacher_id"][:]]).values():
+            if own:
+                teacher.check_dataset(rows.select(own, keep_in_memory=True))
 
     def check_rows(self, rows: list[dict], prompt_ids: list[list[int]]) -> None:
         for teacher, own in self.parts(rows).values():
@@ -127,6 +119,16 @@ class SeveralTeachers(Teacher):
                 part = Comparison(*(values[own] for values in drawn))
                 table[:, own] = torch.stack(teacher.judge(part, _notes_of(index, notes, own)))
         return TokenCosts(*table)
+
+    def figures(self, sequences: Sequences) -> RowRatios:
+        ratios: RowRatios = {}
+        for index, teacher in enumerate(self.teachers.values()):
+            mask = sequences.mask & (sequences.per_token["teacher_index"] == index)
+            own = replace(sequences, mask=mask, per_token=_notes_of(index, sequences.per_token, slice(None)))
+            for name, (totals, counts) in teacher.figures(own).items():
+                earlier = ratios.get(name, (0, 0))
+                ratios[name] = earlier[0] + totals, earlier[1] + counts
+        return ratios
 
 
 def _notes_of(index: int, notes: dict[str, Tensor], own: Tensor | slice) -> dict[str, Tensor]:

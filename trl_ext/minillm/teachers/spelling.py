@@ -33,13 +33,11 @@ class Speller:
         letters = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
         def bytes_of(name: str) -> bytes:
-            if name in added:
-                return name.encode()
-            if "ByteLevel" in kinds:
-                return bytes(map(letters.__getitem__, name)) if set(name) <= letters.keys() else name.encode()
-            return (
-                bytes.fromhex(name[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", name) else name.replace("▁", " ").encode()
-            )
+            if "ByteLevel" not in kinds:  # added tokens too, such as Gemma's for runs of spaces
+                is_byte = re.fullmatch("<0x[0-9A-F]{2}>", name)
+                return bytes.fromhex(name[3:5]) if is_byte else name.replace("▁", " ").encode()
+            data = bytes(map(letters.__getitem__, name)) if set(name) <= letters.keys() else name.encode()
+            return name.encode() if name in added and not data.isspace() else data
 
         self.names = [name or "" for name in tokenizer.convert_ids_to_tokens(range(len(tokenizer)))]
         self.pieces = list(map(bytes_of, self.names))
@@ -105,6 +103,10 @@ class Chunk(NamedTuple):
     student: range
     teacher: range
     canonical: bool  # the student's own tokenizer would spell it so
+
+    def moved(self, by_student: int, by_teacher: int) -> "Chunk":
+        student = range(self.student.start + by_student, self.student.stop + by_student)
+        return Chunk(student, range(self.teacher.start + by_teacher, self.teacher.stop + by_teacher), self.canonical)
 
 
 def align(ids: list[int], student: Speller, teacher: Speller) -> tuple[list[int], list[Chunk]]:
