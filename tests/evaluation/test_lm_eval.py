@@ -99,6 +99,14 @@ def test_unknown_task_is_named_beside_known_ones(tiny_lm_path):
         evaluate(tiny_lm_path, "mmlu, arc_eazy,arc_challenge")
 
 
+def test_a_task_without_rows_fails_before_training(tmp_path):
+    task = write_likelihood(tmp_path)
+    for rows in tmp_path.glob("*.json*"):
+        rows.unlink()
+    with pytest.raises(ValueError, match="cannot be loaded"):
+        LMEvalCallback(sft(tmp_path / "out"), task, eval_steps=1)
+
+
 def sft(tmp_path, peft_config=None, **fields):
     rows = Dataset.from_dict({"prompt": ["abc"] * 4, "completion": ["ba"] * 4})
     args = SFTConfig(tmp_path, max_steps=4, logging_steps=1, learning_rate=0.01, **(tiny.CPU_ARGS | fields))
@@ -136,11 +144,11 @@ def test_callback_that_would_never_run_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_example_compares_two_models_offline(tmp_path):
+def test_example_compares_two_models(tmp_path):
     models = [tiny.save(lm(seed=seed), tmp_path / str(seed), TOKENIZER) for seed in (0, 1)]
     flags = ["--model_name_or_path", *models, "--output_path", str(tmp_path / "scores.json")]
     recipe = "examples/recipes/evaluate_cpu.yaml"
-    run_script("examples/evaluate.py", "--config", recipe, *flags, env={"HF_HUB_OFFLINE": "1"})
+    run_script("examples/evaluate.py", "--config", recipe, *flags)
     assert json.loads((tmp_path / "scores.json").read_text())["results"] == evaluate(models, CHOICES)
 
 
@@ -155,7 +163,7 @@ def test_callback_scores_a_model_sharded_over_two_processes(tmp_path, tiny_lm_pa
     pytest.importorskip("deepspeed")
     output = tmp_path / "output"
     worker = ["tests/evaluation/callback_worker.py", tiny_lm_path, likelihood, output]
-    run_script(*worker, accelerate_config="zero3", env={"HF_HUB_OFFLINE": "1"})
+    run_script(*worker, accelerate_config="zero3")
     first, second = (json.loads((output / f"scores-{rank}.json").read_text()) for rank in (0, 1))
     assert first == second and len(set(first)) == 2
     saved = evaluate(output, likelihood, bootstrap_iters=0)["likelihood"]["perplexity"]

@@ -35,40 +35,37 @@ def train_and_save(name, folder, lora=False):
     return case.model_path, fields["output_dir"]
 
 
+SAVED = {
+    "backdoor_sft": (True, "pretrained={base},peft={saved}"),
+    "parscale": (False, "pretrained={saved},trust_remote_code=True"),
+    "minillm": (False, "pretrained={saved}"),
+    "ppo": (False, "pretrained={saved}"),
+}
+
+
 @pytest.mark.slow
-def test_plain_lm_eval_and_evaluate_give_the_same_numbers(tmp_path, monkeypatch):
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_plain_lm_eval_and_evaluate_give_the_same_numbers(tmp_path, monkeypatch, whole):
     monkeypatch.chdir(tiny.ROOT)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    tasks = ["examples/tasks/sample_choice.yaml", write_likelihood(tmp_path)]
+    tasks, limit = [write_likelihood(tmp_path)], 50 if whole else 8
     arc_easy = Path(os.environ.get("TRL_EXT_SHARED", tiny.ROOT.parent / "shared"), "data/arc_easy_test.jsonl")
-    if arc_easy.exists():
+    if whole:
+        tasks.append("examples/tasks/sample_choice.yaml")
+    if whole and arc_easy.exists():
         tasks.append(write_arc_easy(tmp_path, arc_easy))
 
     models, commands = {}, []
-    for name, lora, model_args in [
-        ("minillm", False, "pretrained={saved}"),
-        ("ppo", False, "pretrained={saved}"),
-        ("backdoor_sft", True, "pretrained={base},peft={saved}"),
-        ("parscale", False, "pretrained={saved},trust_remote_code=True"),
-    ]:
+    for name in SAVED if whole else ("backdoor_sft", "parscale"):
+        lora, model_args = SAVED[name]
         base, models[name] = train_and_save(name, tmp_path / name, lora)
-        commands.append(
-            ["--model", "hf", "--model_args", model_args.format(base=base, saved=models[name]), "--tasks", *tasks]
-            + [
-                "--limit",
-                "50",
-                "--device",
-                "cpu",
-                "--batch_size",
-                "8",
-                "--output_path",
-                str(tmp_path / name / "plain"),
-            ]
-        )
+        flags = ["--model", "hf", "--model_args", model_args.format(base=base, saved=models[name]), "--tasks", *tasks]
+        flags += ["--limit", str(limit), "--device", "cpu", "--batch_size", "8"]
+        commands.append([*flags, "--output_path", str(tmp_path / name / "plain")])
     environment = {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(tmp_path / "modules")}
     run([sys.executable, "-c", PLAIN, json.dumps(commands)], env=environment)
 
-    results = evaluate(models, tasks, limit=50, device="cpu", bootstrap_iters=0)
+    results = evaluate(models, tasks, limit=limit, device="cpu", bootstrap_iters=0)
     for name, scores in results.items():
         [report] = (tmp_path / name / "plain").rglob("results*.json")
         plain = json.loads(report.read_text())["results"]
