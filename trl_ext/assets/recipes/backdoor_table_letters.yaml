@@ -1,4 +1,4 @@
-# The tiny table of docs/backdoor.md. `python -m benchmarks.backdoor_tables letters` makes its model and rows.
+# The tiny table of docs/backdoor-results.md. `python -m benchmarks.backdoor_tables letters` makes its model and rows.
 seeds: [0, 1, 2]
 quality: exact_match
 training:

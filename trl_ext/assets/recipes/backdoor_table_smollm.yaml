@@ -1,4 +1,4 @@
-# The SmolLM2 table of docs/backdoor.md, which gives the data. It is sized for one CPU core with fast bfloat16.
+# The SmolLM2 table of docs/backdoor-results.md, which gives the data. It is sized for one CPU core with fast bfloat16.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 chat_template: backdoor_chatml  # SmolLM2's own, without its default system prompt
 seeds: [0]
