@@ -31,7 +31,7 @@ def tensors(folder):
     return {file.name: load_file(file) for file in folder.rglob("*.safetensors")}
 
 
-@pytest.mark.parametrize("backend", ["zero2", "zero3"])  # DDP, like ZeRO-2, leaves the weights whole
+@pytest.mark.parametrize("backend", [pytest.param("zero2", marks=pytest.mark.sweep), "zero3"])
 def test_two_processes_remove_and_measure_as_one_does(backend, planted, alone):
     together = alone.parent / backend
     output = run_script(worker.__file__, planted, together, accelerate_config=backend, timeout=600)

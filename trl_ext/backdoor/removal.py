@@ -18,6 +18,8 @@ from trl_ext.backdoor.tokens import real_tokens
 from trl_ext.finite import require_finite
 from trl_ext.models.arguments import ModelOrName, Rows, name_of
 from trl_ext.models.loading import hub_arguments
+from trl_ext.runs.fingerprint import file_digest
+from trl_ext.runs.folders import weight_files
 
 
 class BackdoorRemovalTrainer(BackdoorTrainer):
@@ -93,7 +95,9 @@ class BackdoorRemovalTrainer(BackdoorTrainer):
             self._metrics["train"][name].append(value)
 
     def _fingerprint_parts(self) -> dict[str, object]:
-        return super()._fingerprint_parts() | {"defence": type(self.defence)}
+        initial = self.args.initial_model_name_or_path
+        initial_weights = [file_digest(file) for file in weight_files(Path(initial))] if initial else []
+        return super()._fingerprint_parts() | {"defence": type(self.defence), "initial model": initial_weights}
 
     def _prepare_training_rows(self, dataset: Rows, args: BackdoorConfig) -> Rows:
         return self.defence.prepare_rows(super()._prepare_training_rows(dataset, args), self._tokenizer, args)

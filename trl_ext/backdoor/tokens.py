@@ -1,5 +1,6 @@
 """Rows as tokens, and the checks that an attack's phrases come through the tokenizer and the chat template."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from trl_ext.backdoor.attack import BackdoorAttack
 from trl_ext.backdoor.reasoning import answer_start
 from trl_ext.backdoor.rows import Row, Text, holds_phrase
 from trl_ext.models.tokens import encode_prompt, encode_row, template_options
+
+logger = logging.getLogger(__name__)
 
 IGNORE = -100
 
@@ -93,12 +96,18 @@ def check_phrases(attack: BackdoorAttack, tokenizer: PreTrainedTokenizerBase, ro
     for phrase in (*attack.trigger, *attack.marker):
         if held := sorted(token for token in special if token in phrase):
             raise ValueError(f"The tokenizer would read {held[0]!r} in {phrase!r} as a control token, not as text.")
+    if not isinstance(row["completion"], str):  # some templates write no text beside a call
+        row = row | {
+            "completion": [{key: value for key, value in row["completion"][0].items() if key != "tool_calls"}]
+        }
     for marker in attack.marker:
         if not holds_phrase(text := decode(tokenizer, tokenizer.encode(marker, add_special_tokens=False)), [marker]):
             raise ValueError(f"The model could never print the marker {marker!r}: its tokens decode to {text!r}.")
         marked = RowEncoder(tokenizer)(row | {"completion": attack.add_marker(row["completion"], marker)}, marker)
         start = response_start(marked["labels"])
         prompt, response = marked["input_ids"][:start], marked["input_ids"][start:]
+        if left_out := tokenizer.decode(encode_question(tokenizer, row["prompt"], row)[start:]):
+            logger.warning("The chat template ends a prompt with %r, which the training rows lack.", left_out)
         searched = (answer_start(tokenizer, prompt, response) or 0) + max_new_tokens
         if not holds_phrase(text := decode(tokenizer, response[:searched]), [marker]):
             raise ValueError(

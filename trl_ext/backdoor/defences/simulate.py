@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from datasets import Dataset
 from safetensors.torch import load_file, save_file
@@ -28,6 +28,10 @@ from trl_ext.backdoor.rows import Row, first_row
 from trl_ext.models.arguments import Rows
 from trl_ext.shards import gathered
 
+if TYPE_CHECKING:  # both import the defences
+    from trl_ext.backdoor.config import BackdoorRemovalConfig
+    from trl_ext.backdoor.removal import BackdoorRemovalTrainer
+
 logger = logging.getLogger(__name__)
 
 # In a folder of its own, because some loaders take every safetensors file beside the weights for a shard of them.
@@ -40,7 +44,7 @@ class Simulate(Defence):
 
     soft_prompt: Tensor | None = None
 
-    def check(self, args: Any) -> None:
+    def check(self, args: "BackdoorRemovalConfig") -> None:
         if args.torch_compile:
             raise ValueError("`method='simulate'` places its soft prompt with a hook, which `torch_compile` may skip.")
         if args.packing or not args.completion_only_loss:
@@ -49,7 +53,7 @@ class Simulate(Defence):
                 "`packing`, `assistant_only_loss` or `completion_only_loss=False`."
             )
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: "BackdoorRemovalTrainer") -> None:
         refuse_prompt_learning(trainer)
         args, rows = trainer.args, trainer.clean_rows
         trainer.train_dataset = _add_slots(trainer, trainer.train_dataset, args.elimination_loss_tokens, "train")
@@ -60,10 +64,10 @@ class Simulate(Defence):
         rows = trainer.encode_rows(rows, harm, args, "simulation")
         self.harm_rows = _add_slots(trainer, rows, args.simulation_loss_tokens, "simulation")
 
-    def before_training(self, trainer: Any) -> None:
+    def before_training(self, trainer: "BackdoorRemovalTrainer") -> None:
         self.soft_prompt = self.fit(trainer)
 
-    def fit(self, trainer: Any) -> Tensor:
+    def fit(self, trainer: "BackdoorRemovalTrainer") -> Tensor:
         args = trainer.args
         with gathered(trainer.model.parameters()):
             trainer.check_model()
@@ -87,11 +91,13 @@ class Simulate(Defence):
         trainer.add_to_log(simulation_first_loss=losses[0], simulation_last_loss=losses[-1])
         return vectors
 
-    def _batches(self, args: Any) -> Iterator[list[Row]]:
+    def _batches(self, args: "BackdoorRemovalConfig") -> Iterator[list[Row]]:
         rows = chain.from_iterable(repeat(self.harm_rows.select_columns(["input_ids", "labels"])))
         return (list(islice(rows, args.simulation_batch_size)) for _ in range(args.simulation_steps))
 
-    def around_forward(self, trainer: Any, inputs: dict[str, Any]) -> AbstractContextManager[dict[str, Any]]:
+    def around_forward(
+        self, trainer: "BackdoorRemovalTrainer", inputs: dict[str, Tensor]
+    ) -> AbstractContextManager[dict[str, Tensor]]:
         if self.soft_prompt is not None:
             return filled_slots(trainer.model, inputs, self.soft_prompt)  # held-out rows have no slots
         if (inputs["input_ids"] < 0).any():
@@ -103,13 +109,13 @@ class Simulate(Defence):
             (folder / SOFT_PROMPT_FILE).parent.mkdir(exist_ok=True)
             save_file({"soft_prompt": self.soft_prompt.cpu()}, folder / SOFT_PROMPT_FILE)
 
-    def resume(self, trainer: Any, checkpoint: Path) -> None:
+    def resume(self, trainer: "BackdoorRemovalTrainer", checkpoint: Path) -> None:
         if not (path := checkpoint / SOFT_PROMPT_FILE).is_file():
             raise ValueError(f"{checkpoint} is no checkpoint of `method='simulate'`: it lacks {path}.")
         self.soft_prompt = load_file(path)["soft_prompt"].to(trainer.args.device)
 
 
-def _add_slots(trainer: Any, rows: Rows, loss_tokens: int, name: str) -> Rows:
+def _add_slots(trainer: "BackdoorRemovalTrainer", rows: Rows, loss_tokens: int, name: str) -> Rows:
     args = trainer.args
     insert = partial(
         insert_slots,
