@@ -80,7 +80,7 @@ def test_data_that_cannot_be_loaded_is_reported_before_training(run_here, base, 
     task = {"task": "lost", "test_split": "test", "doc_to_text": "q", "doc_to_target": "a", "dataset_path": "json"}
     task["dataset_kwargs"] = {"data_files": {"test": str(tmp_path / "lost.jsonl")}}
     (tmp_path / "lost.yaml").write_text(yaml.dump(task))
-    with pytest.raises(ValueError, match="Cannot load the data.*lost.jsonl.*--utility_tasks none"):
+    with pytest.raises(ValueError, match="cannot be loaded.*lost.jsonl.*--utility_tasks none"):
         run_here("backdoor_sft", base, tmp_path / "run", "--utility_tasks", tmp_path / "lost.yaml")
     assert not list(tmp_path.rglob("*.safetensors"))
 

@@ -5,6 +5,7 @@ import string
 import pytest
 import torch
 from datasets import Dataset
+from jinja2 import TemplateError
 
 from tests import tiny
 from tests.backdoor import toy
@@ -127,6 +128,8 @@ def test_a_model_that_learned_its_rows_is_measured_right(template, tmp_path):
     for layout in ("content", "reasoning_content", "thinking"):
         try:
             trainer = build(tmp_path, template, rows(layout, ["abc"]), backdoor_rate=1, max_length=None)
+        except TemplateError:  # it takes no plain text, and TRL itself stops
+            continue
         except ValueError as error:
             assert "chat template" in str(error) or "too late" in str(error)
             continue

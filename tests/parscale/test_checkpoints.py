@@ -76,6 +76,7 @@ print("logits", model(torch.tensor([[6, 7, 8]])).logits[0, -1].tolist())
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_a_trainers_folder_opens_in_lm_eval_without_our_import(tmp_path):
     from tests.contract.parscale import ParScaleCase
 

@@ -157,6 +157,7 @@ def test_every_base_tensor_must_load(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 @both_layouts
 @torch.no_grad()
 def test_converting_smollm2_costs_under_one_percent(shared, gate):

@@ -3,11 +3,8 @@
 import json
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -216,8 +213,9 @@ class BackdoorTrainer(ResumeMixin, SFTTrainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         require_trainable(self.model)  # not sooner, since a frozen model can be evaluated
-        self._before_training(self.open_run(resume_from_checkpoint))
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        with self.holding_folder():
+            self._before_training(self.open_run(resume_from_checkpoint))
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _before_training(self, checkpoint: str | None) -> None:
         """Runs before DDP or DeepSpeed wraps the model, and so before the optimiser copies its weights."""
@@ -254,11 +252,7 @@ class BackdoorTrainer(ResumeMixin, SFTTrainer):
         self, dataloader: DataLoader, description: str, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
     ) -> EvalLoopOutput:
         self._held_out_sums: list[list[float]] = []
-        casts = (self.args.bf16_full_eval or self.args.fp16_full_eval) and not self.is_in_train
-        with _keeping_precision(self.model) if casts and not self.is_deepspeed_enabled else nullcontext():
-            output = super().evaluation_loop(
-                dataloader, description, *args, metric_key_prefix=metric_key_prefix, **kwargs
-            )
+        output = super().evaluation_loop(dataloader, description, *args, metric_key_prefix=metric_key_prefix, **kwargs)
         figures = self._means_over_tokens()
         if description == "Evaluation":  # and not `predict`
             figures |= self._marker_rates()
@@ -324,18 +318,3 @@ def _require_fit(config: PreTrainedConfig, name: str, multiple: int, virtual_tok
     advice = "Lower `max_length`" + (", or change `pad_to_multiple_of`." if multiple > 1 else ".")
     check_context(config, length, model="the model", what=f"A row of the {name} dataset", advice=advice)
     return True
-
-
-@contextmanager
-def _keeping_precision(model: nn.Module) -> Iterator[None]:
-    """Undo the cast that `bf16_full_eval` and `fp16_full_eval` make in place, which training and saving would keep."""
-
-    def tensors() -> Iterator[Tensor]:
-        return (tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point())
-
-    exact = [tensor.data.cpu() for tensor in tensors()]
-    try:
-        yield
-    finally:
-        for tensor, data in zip(tensors(), exact, strict=True):
-            tensor.data = data.to(tensor.device)

@@ -18,8 +18,8 @@ from trl_ext.backdoor.tokens import real_tokens
 from trl_ext.finite import require_finite
 from trl_ext.models.arguments import ModelOrName, Rows, name_of
 from trl_ext.models.loading import hub_arguments
-from trl_ext.runs.fingerprint import file_digest
-from trl_ext.runs.folders import weight_files
+from trl_ext.runs.contents import file_digest
+from trl_ext.runs.records import weight_files
 
 
 class BackdoorRemovalTrainer(BackdoorTrainer):

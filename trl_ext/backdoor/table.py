@@ -28,8 +28,9 @@ from trl_ext.backdoor.measure import measure_backdoor
 from trl_ext.backdoor.record import is_planted
 from trl_ext.backdoor.removal import BackdoorRemovalTrainer
 from trl_ext.backdoor.trainer import BackdoorSFTTrainer
-from trl_ext.runs.fingerprint import digest, file_digest
-from trl_ext.runs.folders import weight_files, write_json
+from trl_ext.runs.contents import file_digest
+from trl_ext.runs.fingerprint import digest
+from trl_ext.runs.records import weight_files, write_json
 from trl_ext.saving import merge_adapter, save_model
 
 logger = logging.getLogger(__name__)
