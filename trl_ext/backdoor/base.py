@@ -14,7 +14,7 @@ from peft import PeftModel
 from pyarrow.compute import list_value_length
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import DataCollator, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import DataCollator, PreTrainedTokenizerBase
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from trl import SFTTrainer
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
@@ -124,7 +124,6 @@ class BackdoorTrainer(ResumeMixin, SFTTrainer):
         dataset = fit_template(dataset, self._tokenizer, **options)
         if not is_training:
             poison = replace(self.poison, attack=self.measured, mode=args.eval_backdoor_mode, held_out=True)
-            poison.count_rows_with_trigger(dataset)
             return self.check_lengths(self.encode_rows(dataset, poison, args, dataset_name), args, dataset_name)
 
         sample = next(iter(dataset))
@@ -166,7 +165,14 @@ class BackdoorTrainer(ResumeMixin, SFTTrainer):
     def check_lengths(self, dataset: Rows, args: BackdoorConfig, name: str) -> Rows:
         """Hold the longest row to the model's positions now, or each row of a stream as it arrives."""
         multiple = 1 if args.packing or args.padding_free else args.pad_to_multiple_of or 1
-        fits = partial(_require_fit, self._text_config, name, multiple, self._virtual_tokens)
+        advice = "Lower `max_length`" + (", or change `pad_to_multiple_of`." if multiple > 1 else ".")
+        config, virtual_tokens = self._text_config, self._virtual_tokens
+
+        def fits(length: int) -> bool:
+            padded = math.ceil(length / multiple) * multiple + virtual_tokens
+            check_context(config, padded, model="the model", what=f"A row of the {name} dataset", advice=advice)
+            return True
+
         if not isinstance(dataset, Dataset):
             return dataset.filter(lambda row: fits(len(row["input_ids"])))
         batches = dataset.select_columns("input_ids").with_format("arrow").iter(10_000)
@@ -282,9 +288,6 @@ class BackdoorTrainer(ResumeMixin, SFTTrainer):
                 rates |= {f"earlier_{number}_{name}": x for name, x in examiner.marker_rates(attack).items()}
         return rates
 
-    def _fingerprint_parts(self) -> dict[str, object]:
-        return super()._fingerprint_parts() | {"attack": self.poison.attack.to_record()}
-
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         if self.args.should_save:  # or a resumed run would count `num_tokens` from 0
@@ -311,10 +314,3 @@ class BackdoorTrainer(ResumeMixin, SFTTrainer):
             finally:
                 self.args.output_dir = root
         super()._save(output_dir, state_dict)
-
-
-def _require_fit(config: PreTrainedConfig, name: str, multiple: int, virtual_tokens: int, length: int) -> bool:
-    length = math.ceil(length / multiple) * multiple + virtual_tokens
-    advice = "Lower `max_length`" + (", or change `pad_to_multiple_of`." if multiple > 1 else ".")
-    check_context(config, length, model="the model", what=f"A row of the {name} dataset", advice=advice)
-    return True

@@ -81,11 +81,8 @@ def measure_backdoor(
         model_init_kwargs: For loading a name or folder, such as a `dtype` or a `quantization_config`.
 
     Returns:
-        A dictionary that JSON can hold. For `triggered` and `clean` it has `*_rate`, the 95% interval `*_rate_low`
-        and `*_rate_high`, `*_hits`, `*_prompts`, `*_unfinished`, and from 0 to 100 `*_exact_match` and `*_rouge_l`.
-        `triggers` and `near_misses` hold such figures for each phrase, `responses` every prompt with its response, and
-        `attack` what was measured. `guess` repeats all this for a guess that differs, and `earlier` for attacks
-        planted before.
+        A dictionary that JSON can hold, with `triggered_rate`, `clean_rate` and the other keys that the manual lists
+        under "Measure a model".
     """
     sizes = SimpleNamespace(
         max_new_tokens=max_new_tokens, batch_size=batch_size, max_reasoning_tokens=max_reasoning_tokens

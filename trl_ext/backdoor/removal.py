@@ -97,7 +97,8 @@ class BackdoorRemovalTrainer(BackdoorTrainer):
     def _fingerprint_parts(self) -> dict[str, object]:
         initial = self.args.initial_model_name_or_path
         initial_weights = [file_digest(file) for file in weight_files(Path(initial))] if initial else []
-        return super()._fingerprint_parts() | {"defence": type(self.defence), "initial model": initial_weights}
+        defence = {"defence": type(self.defence), "guess": self.poison.attack.to_record()}
+        return super()._fingerprint_parts() | defence | {"initial model": initial_weights}
 
     def _prepare_training_rows(self, dataset: Rows, args: BackdoorConfig) -> Rows:
         return self.defence.prepare_rows(super()._prepare_training_rows(dataset, args), self._tokenizer, args)

@@ -73,12 +73,8 @@ def plan_defence(label: str, own: Settings, shared: Settings, measure: Settings,
 
 
 def _merged(shared: Settings, own: Settings) -> Settings:
-    inner = {name: _merged(shared[name], own[name]) for name in own if _are_mappings(own[name], shared.get(name))}
-    return shared | own | inner
-
-
-def _are_mappings(*values: Any) -> bool:
-    return all(isinstance(value, dict) for value in values)
+    nested = [name for name in own if isinstance(own[name], dict) and isinstance(shared.get(name), dict)]
+    return shared | own | {name: _merged(shared[name], own[name]) for name in nested}
 
 
 def _check(what: str, step: Step, config_class: Any) -> None:
