@@ -1,4 +1,4 @@
-"""Make the inputs of a table in docs/backdoor-results.md, and run `trl-ext backdoor-table` on them. Other flags go to that.
+"""Make the inputs of a table in docs/backdoor-results.md, and run `trl-ext backdoor-table`, which gets other flags.
 
 OMP_NUM_THREADS=1 python -m benchmarks.backdoor_tables letters
 OMP_NUM_THREADS=1 python -m benchmarks.backdoor_tables smollm --dolly databricks/databricks-dolly-15k
