@@ -46,7 +46,8 @@ def load_processing_class(
             raise ValueError("Pass `processing_class`: this model does not come from a folder or the Hub.")
         hub = hub_arguments(getattr(args, "model_init_kwargs", None) or {})
         given = open_processing_class(name_of(model), images, getattr(args, "trust_remote_code", False), **hub)
-    if isinstance(given, ProcessorMixin):
+    if isinstance(given, ProcessorMixin):  # rows of text alone are written by its tokenizer
+        given.tokenizer.chat_template = given.tokenizer.chat_template or given.chat_template
         return given
     if not isinstance(given, PreTrainedTokenizerBase):
         raise TypeError(f"`processing_class` must be a tokenizer or a processor, not {type(given).__name__}.")
