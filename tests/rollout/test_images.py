@@ -72,8 +72,10 @@ def test_a_student_learns_what_only_the_pixels_tell(minillm):
 def test_ppo_scores_rollouts_with_their_images(ppo):
     (model, processor), reference, rows = vision.gemma3(), vision.gemma3(seed=3)[0], vision.rows()
     options = {"train_dataset": rows, "shuffle_dataset": False, "learning_rate": 0.0}
+    model.generation_config.update(do_sample=True, suppress_tokens=[1], min_p=0.99)  # which sampling must ignore
     run = toy.Recorder(ppo(model=model, processing_class=processor, ref_model=reference, **options))
     answers = run.rollouts.completion_ids
+    assert len({answer[0] for answer in answers}) > 4
     logits = (
         torch.cat([vision.own_logits(each, processor, *row) for row in zip(rows, answers, strict=True)])
         for each in (model, reference)

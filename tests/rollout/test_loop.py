@@ -36,6 +36,14 @@ def test_a_checkpoint_inside_a_buffer_resumes_exactly(either, tmp_path, step):
     assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), atol=1e-6, rtol=1e-5)
 
 
+def test_a_saved_buffer_is_not_used_with_another_teacher(minillm, tmp_path):
+    options = {"max_steps": 2, "num_iterations": 2, "learning_rate": 0.0}
+    minillm(save_strategy="steps", save_steps=1, **options).train()
+    resumed = minillm(teacher_model=tiny.causal_lm(), output_dir=str(tmp_path / "resumed"), **options)
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    assert resumed.state.log_history[-2]["reverse_kl"] == pytest.approx(0, abs=1e-6)  # it is the student's twin
+
+
 def test_accumulation_changes_no_gradient_in_a_buffer_of_several_steps(either):
     options = {"generation_batch_size": 8, "max_steps": 2, "learning_rate": 0.0, **FIXED}
     whole = toy.Recorder(either(per_device_train_batch_size=4, **options))
@@ -83,7 +91,7 @@ def test_the_router_loss_is_the_models_own(either):
 
 
 def test_ppo_on_a_trained_adapter_keeps_near_that_adapter(ppo):
-    lora = LoraConfig(target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    lora = LoraConfig(target_modules=["v_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
     model = get_peft_model(tiny.causal_lm(), lora)
     start = copy_of(model)
     trainer = ppo(model=model, max_steps=3, learning_rate=1e-2, **FIXED)

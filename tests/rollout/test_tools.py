@@ -127,11 +127,31 @@ def test_ppos_returns_step_over_tool_results(ppo):
     assert run.log["completions/mean_length"] == 3.5
 
 
+def test_a_call_whose_result_does_not_fit_has_not_stopped(ppo, task):
+    run = toy.Recorder(ppo(tools=[tool_use.look], max_completion_length=5, mask_truncated_completions=True, **task))
+    calls = [ids == [tool_use.CALL, tiny.EOS] for ids in run.rollouts.completion_ids]
+    assert any(calls) and not run.rollouts.stopped[calls].any() and not run.buffer.mask[calls].any()
+
+
+def test_an_env_mask_holds_beside_tools(ppo, task):
+    run = toy.Recorder(ppo(tools=[tool_use.look], rollout_func=with_results([8, 8]), **task))
+    assert run.buffer.mask[0].tolist() == [True, False, False, True, True, True]
+
+
+def test_a_token_that_ends_only_tool_calls_is_no_end_of_an_answer(ppo, task):
+    task["processing_class"].chat_template = tool_use.TEMPLATE.replace("<call>", "<call><mask>")
+    trainer = ppo(tools=[tool_use.look], stop_token_id=5, **task)
+    assert (trainer.eos_token_ids, trainer._answer_ends) == ([tiny.EOS, 5], [tiny.EOS])
+
+
 def test_what_tools_cannot_work_with_is_refused(minillm, task, trained):
     task |= {"tools": [tool_use.look], "teacher_model": trained["expert"]}
     with pytest.raises(ValueError, match="With tools .* cannot mix"):
         minillm(**task, teacher_mixed_alpha=0.2)
     with pytest.raises(ValueError, match="need prompts as chat messages"):
         minillm(**task | {"train_dataset": toy.prompts()})
+    thinking = tool_use.rows().map(lambda row: {"chat_template_kwargs": {"enable_thinking": False}})
+    with pytest.raises(ValueError, match="must stand in the config"):
+        minillm(**task | {"train_dataset": thinking}).train()
     with pytest.raises(ValueError, match="`env_mask` needs"):
         minillm(rollout_func=lambda *args: toy.fixed_rollouts(*args) | {"env_mask": [[1]] * 8}).train()

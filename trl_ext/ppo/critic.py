@@ -48,8 +48,6 @@ class ModelCritic(nn.Module):
             )
 
     def forward(self, batch: Batch, policy_states: Tensor) -> Tensor:
-        if batch.vision:
-            raise ValueError("A `value_model` reads text only, and the rows hold images. Use the default critic.")
         return self.model.score(hidden_states(self.model, batch))[:, 0].float()
 
     @torch.no_grad()

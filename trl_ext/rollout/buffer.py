@@ -59,20 +59,20 @@ def drop_per_token(batch: Buffer) -> None:
         del batch[_PER_TOKEN + name]
 
 
-def save(batches: list[Buffer], path: Path, layout: str) -> None:
-    """`layout` tells how the buffer was cut and reused, since it fits only a run that does the same."""
+def save(batches: list[Buffer], path: Path, origin: str) -> None:
+    """`origin` stands for the models and settings that made the buffer, since it fits no others."""
     tensors = {f"{index}/{name}": values for index, batch in enumerate(batches) for name, values in batch.items()}
     copies = {name: values.to("cpu", copy=True).contiguous() for name, values in tensors.items()}
-    save_file(copies, path, {"layout": layout})
+    save_file(copies, path, {"origin": origin})
 
 
-def load(path: Path, layout: str, device: torch.device) -> list[Buffer] | None:
+def load(path: Path, origin: str, device: torch.device) -> list[Buffer] | None:
     """The batches that `save` wrote, or None if there are none that fit."""
     if not path.exists():
         return None
     batches: dict[int, Buffer] = defaultdict(dict)
     with safe_open(path, "pt") as file:
-        if file.metadata()["layout"] != layout:
+        if file.metadata()["origin"] != origin:
             return None
         for key in file.offset_keys():
             index, _, name = key.partition("/")

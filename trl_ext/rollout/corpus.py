@@ -13,12 +13,10 @@ from transformers import PreTrainedTokenizerBase
 from trl_ext.models.arguments import Rows
 from trl_ext.models.stops import ProcessingClass
 from trl_ext.models.templates import fit_template
-from trl_ext.models.tokens import encode_row
+from trl_ext.models.tokens import Row, encode_row
 from trl_ext.rollout.config import RolloutConfig
 from trl_ext.rollout.models import CheckedModel, require_room
 from trl_ext.rollout.sequences import Batch, Sequences
-
-Row = dict[str, Any]
 
 
 class CorpusBatch(NamedTuple):
@@ -60,7 +58,6 @@ class Corpus:
                 "or `prompt` and `completion`."
             )
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
-        tokenizer.chat_template = tokenizer.chat_template or processing_class.chat_template
         template = {"template_kwargs": args.chat_template_kwargs, "may_switch": may_switch_template}
         dataset = fit_template(dataset, tokenizer, name=name, trains_prompt=used == ["messages"], **template)
         options = {"tokenizer": tokenizer, "max_length": max_length}

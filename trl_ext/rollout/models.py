@@ -104,16 +104,17 @@ class CheckedModel:
         return self._head() if self._is_policy else self._frozen_head
 
     def _head(self) -> Head:
-        route = self.route
-        with self.context(), self.runner.autocast(self.model):
-            return Head.of(self.model, self.vocab_size, route.scale, route.softcap)
+        with self.runner.autocast(self.model):
+            return Head.of(self.model, self.vocab_size, self.route.scale, self.route.softcap)
 
     @cached_property
     def _frozen_head(self) -> Head:
-        with torch.no_grad():
+        self.check()
+        with torch.no_grad(), self.context():
             head = self._head()
-        # Beside the policy's head, for the KL.
-        return head if self.runner.zero3 else head.frozen_on(self.runner.policy.get_output_embeddings().weight.device)
+            if self.runner.zero3:
+                return head
+            return head.frozen_on(self.runner.policy.get_output_embeddings().weight.device)  # for the KL
 
     def score(self, sequences: Sequences, score: Callable[[Batch], Tensor]) -> Tensor:
         """Apply a per-token function of this model to all rows, without gradients: (B, T, ...)."""
@@ -140,10 +141,8 @@ class CheckedModel:
             return self.head().reduce(batch.per_token["states"], lambda x, rows: (score(x, batch.targets[rows]),))[0]
 
         # A frozen head is whole already, and ZeRO-3 would take a pass that runs no layer for a fault.
-        wrapper, stored = (
-            self.wrapper() if self._is_policy else None,
-            replace(sequences, per_token={"states": states}, vision={}),
-        )
+        wrapper = self.wrapper() if self._is_policy else None
+        stored = replace(sequences, per_token={"states": states}, vision={})
         return self.runner.score(wrapper, stored, in_chunks, None)
 
     def states_of(self, rollouts: Rollouts) -> Tensor:

@@ -96,6 +96,8 @@ def reward_functions(
 ) -> list[Callable]:
     """A trainer's `reward_funcs` and `reward_processing_classes` as plain functions."""
     listed = as_list(rewards)
+    if args.reward_weights and not listed:
+        raise ValueError("`reward_weights` weigh `reward_funcs`, and there are none.")
     if tokenizers is None:
         tokenizers = [None] * len(listed)
     if len(as_list(tokenizers)) != len(listed):

@@ -98,6 +98,14 @@ class Rollouts:
     states: dict[str, Tensor] = field(default_factory=dict)  # (B, T, H) that the decoder left, by the model's role
     drawn_logps: Tensor | None = None  # (B, T), under the model that drew each token, if our decoder did
 
+    def final_answers(self) -> list[list[int]]:
+        """Of each completion, what follows the last result of a tool."""
+        answers = []
+        for ids, is_scored in zip(self.completion_ids, self.sequences.mask.tolist(), strict=True):
+            results = [place for place in range(len(ids)) if not is_scored[place]] if any(is_scored) else []
+            answers.append(ids[results[-1] + 1 :] if results else ids)
+        return answers
+
     def select(self, rows: list[int]) -> "Rollouts":
         """Some rows, only as wide as they need to be, and without the student's pixels and stored states."""
         own: dict[str, Any] = {}

@@ -100,7 +100,7 @@ class ModelRunner:
                 for model in wrapped:
                     stack.enter_context(unwrap_model_for_generation(model, self.accelerator, **options))
             elif any(map(is_sharded, models)):
-                results: list[Any] = []  # the wrappers expect tensors from a forward, so nothing is returned to them
+                results: list[Result] = []  # the wrappers expect tensors from a forward, so they get nothing
                 self._inside_all(wrapped, lambda: results.append(decode(self.on_all_ranks)))
                 return results[0]
             with self.autocast(*models):

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 import trl.rewards
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from trl import GRPOConfig
 from trl.import_utils import is_math_verify_available
 from trl.trainer.utils import pad
 
 from trl_ext.models.arguments import Rows
 from trl_ext.models.loading import load_config, load_model
 from trl_ext.models.tokens import check_context
-from trl_ext.runs.fingerprint import digest
 from trl_ext.scripts.flags import SharedArguments
 from trl_ext.scripts.parser import as_list
 from trl_ext.shards import gathered
@@ -60,15 +60,13 @@ class RewardArguments(SharedArguments):
             raise ValueError("`reward_label` picks a label of `reward_model_name_or_path`, and there is none.")
 
 
-def load_rewards(args: RewardArguments, config: Any, *datasets: Rows | None) -> list[Any]:
+def load_rewards(args: RewardArguments, config: GRPOConfig, *datasets: Rows | None) -> list[Any]:
     """The reward model, then the functions, in the order that `reward_weights` follows."""
     first_rows = [next(iter(rows)) for rows in datasets if rows is not None]
     functions = [_function(name, first_rows) for name in as_list(args.reward_funcs)]
     model: Any = args.reward_model_name_or_path
     if args.reward_label is not None:
         model = label_logit(model, str(args.reward_label), config)
-        # The trainer sees a function, which a run's fingerprint knows by name only.
-        args.notes.setdefault("flags", {})["--reward_model_name_or_path"] = digest(model.classifier)
     return functions if model is None else [model, *functions]
 
 
@@ -137,7 +135,7 @@ def _text(completion: Any) -> str:
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
-def label_logit(name: str, label: str, config: Any) -> Reward:
+def label_logit(name: str, label: str, config: GRPOConfig) -> Reward:
     """A reward function: this label's logit for the completion alone, as plain transformers gives it in float32."""
     options = {"trust_remote_code": config.trust_remote_code}
     model_config = load_config(name, **options)
@@ -168,5 +166,4 @@ def label_logit(name: str, label: str, config: Any) -> Reward:
                 scores += classifier(input_ids=ids, attention_mask=mask).logits[:, labels[label]].tolist()
         return scores
 
-    vars(logit)["classifier"] = classifier
     return logit
