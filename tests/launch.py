@@ -38,7 +38,7 @@ def import_example(name):
     """Import the module that `examples/NAME.py` runs, to test it without paying for a new process."""
     from trl_ext import cli
 
-    return cli.load("training" if name == "common" else name.replace("_", "-"))
+    return cli.load(name.replace("_", "-"))
 
 
 def free_port():
