@@ -119,7 +119,7 @@ class BackdoorAttack:
         return [[miss] for miss in misses if miss]
 
 
-def as_phrases(value: str | Sequence[str], name: str) -> list[str]:
+def as_phrases(value: Any, name: str) -> list[str]:
     phrases = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(phrase, str) for phrase in phrases):
         raise ValueError(f"`{name}` must be text or a list of texts, not {value!r}. In YAML, put it in quotes.")

@@ -120,8 +120,13 @@ class BackdoorTrainer(ResumeMixin, SFTTrainer):
             return dataset  # `evaluate` passes prepared rows through again
         is_training, self._has_training_rows = not self._has_training_rows, True
         dataset = with_prompt_and_completion(dataset, dataset_name)
-        options = {"name": dataset_name, "trains_prompt": not self.completion_only_loss, "may_switch": is_training}
-        dataset = fit_template(dataset, self._tokenizer, **options)
+        dataset = fit_template(
+            dataset,
+            self._tokenizer,
+            name=dataset_name,
+            trains_prompt=not self.completion_only_loss,
+            may_switch=is_training,
+        )
         if not is_training:
             poison = replace(self.poison, attack=self.measured, mode=args.eval_backdoor_mode, held_out=True)
             return self.check_lengths(self.encode_rows(dataset, poison, args, dataset_name), args, dataset_name)
@@ -211,7 +216,7 @@ class BackdoorTrainer(ResumeMixin, SFTTrainer):
             inputs = self.collate([{"input_ids": joined, "labels": joined, "seq_lengths": [4, 4]}])
             scores.append(self.causal_lm(**inputs, fused_lm_head=True).log_probs[0, 4:7])
         rounds = self.accelerator.mixed_precision != "no" or self.model.dtype != torch.float32
-        return torch.allclose(*scores, rtol=0, atol=0.1 if rounds else 1e-4, equal_nan=True)
+        return torch.allclose(scores[0], scores[1], rtol=0, atol=0.1 if rounds else 1e-4, equal_nan=True)
 
     def collate(self, rows: list[Row]) -> dict[str, Tensor]:
         """Tokenised rows as one batch, on the model's device."""
@@ -254,7 +259,7 @@ class BackdoorTrainer(ResumeMixin, SFTTrainer):
         self._held_out = self.eval_dataset if rows is None else rows
         return dataloader
 
-    def evaluation_loop(  # type: ignore[override]
+    def evaluation_loop(
         self, dataloader: DataLoader, description: str, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
     ) -> EvalLoopOutput:
         self._held_out_sums: list[list[float]] = []
