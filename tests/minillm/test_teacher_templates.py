@@ -112,6 +112,14 @@ def test_with_images_too(build):
     assert_close(logits, vision.own_logits(teacher, own, row, completion), atol=1e-5, rtol=1e-4)
 
 
+def test_text_rows_are_read_in_a_template_that_only_the_processor_has(build):
+    (model, processor), (teacher, own) = vision.gemma3(), vision.llava()
+    own.chat_template, own.tokenizer.chat_template = "j" + own.chat_template, None
+    options = {"teacher_model": teacher, "teacher_processing_class": own, "processing_class": processor}
+    trainer = build(model=model, train_dataset=toy.prompts([[{"role": "user", "content": "a"}]] * 8), **options)
+    assert text_read(trainer, own.tokenizer) == "j<user>a<eos><assistant>"
+
+
 NO_SYSTEM = tiny.CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
 WITH_SYSTEM = [{"role": "system", "content": "Rhyme."}, USER]
 

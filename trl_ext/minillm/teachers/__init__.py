@@ -1,9 +1,9 @@
 """Each kind of teacher is one file behind `Teacher`, and one line in `teacher_from`."""
 
 from collections.abc import Mapping
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from trl_ext.minillm.config import MiniLLMConfig
 from trl_ext.minillm.teachers.base import Teacher
@@ -33,7 +33,7 @@ def teacher_from(
     if source is not None and named not in (None, source):
         raise ValueError("`teacher_model` and the config's `teacher_model_name_or_path` differ. Give only one.")
     source = named if source is None else source
-    init_kwargs = dict(args.teacher_model_init_kwargs or {})
+    init_kwargs = cast(dict, args.teacher_model_init_kwargs or {})  # the config has parsed any JSON
     if not isinstance(source, Mapping):
         return _one_teacher(source, processing_class, init_kwargs, args, of_student)
     if args.teacher_adapter_name_or_path is not None:
@@ -60,7 +60,10 @@ def _one_teacher(
     of_student: PreTrainedTokenizerBase,
     teacher_id: str | None = None,
 ) -> Teacher:
-    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    tokenizer = processing_class
+    if isinstance(processing_class, ProcessorMixin):  # it may keep the template to itself
+        tokenizer = processing_class.tokenizer
+        tokenizer.chat_template = tokenizer.chat_template or processing_class.chat_template
     if isinstance(source, Teacher):
         teacher = source
     elif isinstance(source, str) and source.lower().startswith(("http://", "https://")):

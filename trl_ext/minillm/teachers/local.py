@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
-from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from trl_ext.minillm.config import MiniLLMConfig
 from trl_ext.minillm.divergence import Comparison, KLSettings, compare_logits
@@ -71,7 +71,7 @@ class LocalTeacher(Teacher):
         if self._prompts.processor is not None:
             return
         name, options = name_of(self.source), {"trust_remote_code": self.args.trust_remote_code} | self.init_kwargs
-        config = self.source.config if isinstance(self.source, nn.Module) else load_config(name, **options)
+        config: PreTrainedConfig = getattr(self.source, "config", None) or load_config(name, **options)
         if "vision_config" not in config.sub_configs:
             raise ValueError(
                 f"The rows hold images, and the teacher (a {config.model_type} model) reads text only. It would judge "

@@ -30,6 +30,7 @@ _FLOOR = 1e-30  # one vocabulary may have nothing in a class
 
 class OtherTokenizerTeacher(LocalTeacher):
     is_local = False
+    tokenizer: PreTrainedTokenizerBase
 
     def check(self, args: MiniLLMConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         super().check(args, tokenizer)
@@ -65,7 +66,7 @@ class OtherTokenizerTeacher(LocalTeacher):
         # A turn ends on the teacher's own stop: the same one if it has it, and otherwise its end of a turn.
         pieces = {token: self.spellers[0].pieces[token] for token in stop_ids}
         ids = {piece: self.spellers[1].ids[piece] for piece in self.stops}
-        usual = self._turn_end if self._turn_end in ids.values() else min(ids.values())
+        usual = next((own for own in ids.values() if own == self._turn_end), min(ids.values()))
         self._own_stops = {token: ids.get(piece, usual) for token, piece in pieces.items()}
 
     def _respell(self, student_ids: list[int]) -> list[int]:
