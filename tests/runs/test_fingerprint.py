@@ -20,6 +20,7 @@ from trl.rewards import get_soft_overlong_punishment
 
 from tests import tiny
 from trl_ext import load_data
+from trl_ext.models.templates import fit_template
 from trl_ext.runs import contents
 from trl_ext.runs.fingerprint import UNKNOWN, digest, fingerprint
 
@@ -91,7 +92,8 @@ def test_digests_are_equal_in_another_process():
 
 def every_digest():
     parts = {kind: reward_of(source.replace("X", "1")) for kind, source in REWARDS.items()}
-    stream = Dataset.from_dict({"a": [1, 2]}).to_iterable_dataset().shuffle(seed=0).map(dict)
+    chats = load_data("sample:instructions", kind="completion", streaming=True)["train"]
+    stream = fit_template(chats, tiny.tokenizer(), name="rows").shuffle(seed=0).map(dict)
     return fingerprint(parts | {"stream": stream, "model": tiny.causal_lm(), "tokenizer": tiny.tokenizer()})
 
 

@@ -21,7 +21,7 @@ _PIECE_BYTES = 2**23
 
 def file_digest(path: str | os.PathLike) -> str:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxh3_128).hexdigest()
 
 
 def tensor_digest(tensor: Tensor) -> str:
@@ -71,7 +71,7 @@ def rows_digest(dataset: Dataset) -> str:
     for piece in dataset.with_format("arrow").iter(rows_per_piece):
         for name in piece.column_names:
             for stream, data in _buffers(name, piece[name].combine_chunks()):
-                hashes[stream].update(data)
+                hashes[stream].update(data)  # type: ignore[arg-type]
     return xxh3_128(str(sorted((name, found.hexdigest()) for name, found in hashes.items())).encode()).hexdigest()
 
 

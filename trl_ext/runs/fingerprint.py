@@ -7,11 +7,8 @@ from collections.abc import Mapping
 from datasets import Dataset, Value
 from transformers import Trainer
 
-from trl_ext.runs.contents import file_digest
 from trl_ext.runs.descriptions import describe
 from trl_ext.runs.settings import settings_of
-
-__all__ = ["UNKNOWN", "differences", "digest", "file_digest", "fingerprint", "parts_of", "starting_state"]
 
 UNKNOWN = "unknown: "  # opens the entry of a part that could not be read, and the reason follows
 
