@@ -91,7 +91,8 @@ class AgreesOutsideTools(Teacher):
 
     @torch.no_grad()
     def read(self, rollouts):
-        mask = rollouts.sequences.mask
+        mask = torch.ones_like(rollouts.sequences.mask)
+        mask[:, 1:4] = False  # where `with_results` put the tool's answer, whatever the trainer believes
         logits = self.model(rollouts.sequences.ids).logits[:, 1:-1]
         return {"logits": logits.where(mask[..., None], 50 * torch.randn_like(logits))}
 
