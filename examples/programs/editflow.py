@@ -18,6 +18,7 @@ args = EditFlowConfig(
     max_steps=16,  # enough to see the loss fall; fluent text takes thousands
     per_device_train_batch_size=8,
     learning_rate=1e-4,
+    eval_on_start=True,
     use_cpu=not has_gpu,
     bf16=has_gpu,
 )
@@ -28,8 +29,8 @@ trainer = EditFlowTrainer(
     eval_dataset=data["test"],
 )
 
-before = trainer.evaluate()["eval_loss"]
 trainer.train()
+before = trainer.state.log_history[0]["eval_loss"]
 after = trainer.evaluate()["eval_loss"]
 save_model(trainer)  # unlike trainer.save_model(), this also gathers a sharded model
 trainer.accelerator.print(f"Held-out loss: {before:.3f} -> {after:.3f}")

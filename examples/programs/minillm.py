@@ -18,6 +18,7 @@ args = MiniLLMConfig(
     per_device_train_batch_size=4,
     max_completion_length=32,
     learning_rate=5e-5,
+    eval_on_start=True,
     use_cpu=not has_gpu,
     bf16=has_gpu,
 )
@@ -29,8 +30,8 @@ trainer = MiniLLMTrainer(
     eval_dataset=data["test"],
 )
 
-before = trainer.evaluate()["eval_reverse_kl"]
 trainer.train()
+before = trainer.state.log_history[0]["eval_reverse_kl"]
 after = trainer.evaluate()["eval_reverse_kl"]
 save_model(trainer)  # unlike trainer.save_model(), this also gathers a sharded model
 trainer.accelerator.print(f"Held-out reverse KL: {before:.3f} -> {after:.3f}")

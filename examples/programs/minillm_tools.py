@@ -31,6 +31,7 @@ args = MiniLLMConfig(
     max_completion_length=96,  # for the whole exchange: calls, results and the answer
     chat_template_kwargs={"enable_thinking": False},
     learning_rate=2e-5,
+    eval_on_start=True,
     use_cpu=not has_gpu,
     bf16=has_gpu,
 )
@@ -43,8 +44,8 @@ trainer = MiniLLMTrainer(
     eval_dataset=data["test"],
 )
 
-before = trainer.evaluate()
 trainer.train()
+before = trainer.state.log_history[0]
 after = trainer.evaluate()
 save_model(trainer)  # unlike trainer.save_model(), this also gathers a sharded model
 trainer.accelerator.print(f"Held-out reverse KL: {before['eval_reverse_kl']:.3f} -> {after['eval_reverse_kl']:.3f}")

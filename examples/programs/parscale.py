@@ -23,6 +23,7 @@ args = SFTConfig(
     per_device_train_batch_size=2,
     max_length=64,
     learning_rate=3e-3,
+    eval_on_start=True,
     use_cpu=not has_gpu,
     bf16=has_gpu,
 )
@@ -35,8 +36,8 @@ trainer = SFTTrainer(
 )
 trainer.add_callback(ParScaleCallback(trainer))  # logs whether the streams are used
 
-before = trainer.evaluate()["eval_loss"]
 trainer.train()
+before = trainer.state.log_history[0]["eval_loss"]
 after = trainer.evaluate()["eval_loss"]
 save_model(trainer)  # unlike trainer.save_model(), this also gathers a sharded model
 trainer.accelerator.print(f"Held-out loss: {before:.3f} -> {after:.3f}")

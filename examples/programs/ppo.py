@@ -24,6 +24,7 @@ args = PPOConfig(
     max_completion_length=12,
     learning_rate=5e-5,
     critic_learning_rate=1e-3,
+    eval_on_start=True,
     use_cpu=not has_gpu,
     bf16=has_gpu,
 )
@@ -35,8 +36,8 @@ trainer = PPOTrainer(
     eval_dataset=data["test"],
 )
 
-before = trainer.evaluate()["eval_score"]
 trainer.train()
+before = trainer.state.log_history[0]["eval_score"]
 after = trainer.evaluate()["eval_score"]
 save_model(trainer)  # unlike trainer.save_model(), this also gathers a sharded model
 trainer.accelerator.print(f"Held-out score: {before:.3f} -> {after:.3f}")
