@@ -18,7 +18,6 @@ from trl_ext.editflow.sources import EditFlowCollator
 
 PAD, MASK = 0, 1
 TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-SMALL = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
 LLADA_8B = {"d_model": 4096, "mlp_hidden_size": 12288, "n_layers": 32, "n_heads": 32, "embedding_size": 126464}
 
 
@@ -126,10 +125,14 @@ def sampling(bench: Bench) -> None:
 
 
 def cached_prompt(bench: Bench) -> None:
-    """Two prompts of 512 tokens, and 32 masks that are filled in 32 passes."""
-    tiny = bench.size == "tiny"
-    length, steps = (8, 2) if tiny else (512, 32)
-    model = build(bench, "llada", steps, vocab_size=8192, **(TINY if tiny else SMALL)).eval()
+    """Two prompts of 512 tokens, and 32 masks that are filled in 32 passes, by four layers of two widths."""
+    for width, length, steps in [(64, 8, 2)] if bench.size == "tiny" else [(256, 512, 32), (576, 512, 32)]:
+        _cached_prompt(bench, width, length, steps)
+
+
+def _cached_prompt(bench: Bench, width: int, length: int, steps: int) -> None:
+    shape = {"d_model": width, "mlp_hidden_size": width * 8 // 3, "n_layers": 4, "n_heads": width // 64}
+    model = build(bench, "llada", steps, embedding_size=8192, **shape).eval()
     fill_masks(model)
     prompts = torch.randint(2, model.config.num_tokens, (2, length), device=bench.device)
 
@@ -138,8 +141,8 @@ def cached_prompt(bench: Bench) -> None:
         model.config.cache_prompt = cache_prompt
         model.generate(prompts, steps=steps, max_new_tokens=steps, reuse_rates=False)
 
-    peer = "without cache_prompt"
-    bench.compare("EditFlow sampling, long prompts", lambda: sample(True), {peer: lambda: sample(False)}, {peer: 5})
+    case, peer = f"EditFlow sampling, long prompts, width {width}", "without cache_prompt"
+    bench.compare(case, lambda: sample(True), {peer: lambda: sample(False)}, {peer: 5})
 
 
 def memory(bench: Bench) -> None:

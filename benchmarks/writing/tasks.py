@@ -29,4 +29,6 @@ TASKS = {
     ),
     "sorting": Task(LETTERS + "=", 14, _sorting, lambda prompt, text: list(text) == sorted(prompt[:-1])),
 }
-TASKS["small-batches"] = TASKS["brackets"]._replace(batch=8)  # where clipping would shorten the texts
+# In batches of 8, where clipping would shorten the texts.
+TASKS["small-batches"] = TASKS["brackets"]._replace(batch=8)
+TASKS["lengths"] = Task("a", 24, lambda rng: ("", "a" * rng.randint(2, 24)), lambda _, text: 2 <= len(text) <= 24, 8)

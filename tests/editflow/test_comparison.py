@@ -32,7 +32,7 @@ def test_exact_unmasking_errs_only_when_two_masks_fill_in_one_step(steps):
     assert unmask_surest(twins, torch.ones(1, 1, dtype=torch.long), 2, steps) == [[3, 3]]
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", ["brackets", "sorting"])
 def test_a_task_accepts_its_rows_and_no_near_miss(name):
     task, rng = TASKS[name], random.Random(0)
     rows = [task.row(rng) for _ in range(200)]

@@ -49,8 +49,8 @@ def _attend(
     **kwargs: object,
 ) -> tuple[Tensor, Tensor | None]:
     if prefix := next(stored, None):
-        key = torch.cat([prefix[0][prompt_cache.rows], key], dim=2)
-        value = torch.cat([prefix[1][prompt_cache.rows], value], dim=2)
+        key = torch.cat([prefix[0].index_select(0, prompt_cache.rows), key], dim=2)
+        value = torch.cat([prefix[1].index_select(0, prompt_cache.rows), value], dim=2)
     else:
         prompt_cache.layers.append((key, value))
     eager = getattr(inspect.getmodule(module), "eager_attention_forward", None)  # each family has its own
