@@ -25,10 +25,8 @@ def code_of(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
-def test_code_runs(page, tmp_path, monkeypatch, request):
+def test_code_runs(page, tmp_path, monkeypatch):
     """A page's blocks run in order, as one program, in an empty folder."""
-    if page.stem == "teachers":
-        request.applymarker(pytest.mark.xfail(reason="has a fragment"))
     code = code_of(page)
     save_stand_ins(code, tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -1,1 +1,1 @@
-"""MiniLLM beside other ways to distil, at equal time."""
+"""MiniLLM beside other ways to distil."""

@@ -1,4 +1,4 @@
-"""Compare ways to distil at equal time: `python -m benchmarks.distillation two_ways small_pair --data FOLDER`.
+"""Compare ways to distil: `python -m benchmarks.distillation two_ways small_pair --data FOLDER`.
 
 Each run is saved as it ends, and the same command goes on where it stopped.
 """
@@ -11,36 +11,49 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.distillation.methods import METHODS
-from benchmarks.distillation.report import plot, table
-from benchmarks.distillation.runs import Judge, run
+from benchmarks.distillation.methods import METHODS, STOCK, WITHOUT_ROLLOUTS
+from benchmarks.distillation.report import Results, plot, table
+from benchmarks.distillation.runs import run, run_on_rollouts
 from benchmarks.distillation.tasks import TASKS, Task, load
+from benchmarks.distillation.yardsticks import Figures, Judge
 from benchmarks.results import kept
 
 
-def compare(task: Task, folder: Path, args: argparse.Namespace) -> dict[str, list]:
-    """For each contender, one curve for each seed, at the learning rate that did best on the first seed."""
-    judge = cache(partial(Judge, task))
-    curves = {
-        "start": [kept(folder / "start.json", lambda: [judge()(load(task.student))])],
-        "teacher": [kept(folder / "teacher.json", lambda: [judge().of_teacher()])],
+def compare(task: Task, folder: Path, args: argparse.Namespace) -> Results:
+    """Each contender's figures at each seed, at the learning rate that did best on the first seed."""
+    judge = cache(partial(Judge, task, folder))
+    results = {
+        "start": kept(folder / "start.json", lambda: [judge()(load(task.student))]),
+        "teacher": kept(folder / "teacher.json", lambda: [judge().of_teacher()]),
     }
-    budget = f"{args.steps}steps" if args.steps else f"{task.seconds:g}s"
     changes = "".join(f",{name}={value}" for name, value in args.settings.items())
 
-    def curve(method: str, rate: float, seed: int) -> list[dict]:
+    def curve(method: str, rate: float, seed: int) -> list[Figures]:
         settings = {"learning_rate": rate, "seed": seed, **args.settings}
-        path = folder / f"{method}{changes}-{budget}-{rate:g}-{seed}.json"
-        return kept(path, lambda: run(task, judge(), METHODS[method], args.steps, **settings))
+        if method in WITHOUT_ROLLOUTS:
+            path = folder / f"{method}{changes}-{task.seconds:g}s-{rate:g}-{seed}.json"
+            return kept(path, lambda: run(task, judge(), METHODS[method], **settings))
+        times = task.stock_times if method in STOCK else 1
+        # At a constant rate, the start of a long run is a short run, and is judged too.
+        budget = {"rollouts": times * task.rollouts, "parts": times if task.schedule == "constant" else 1}
+        path = folder / f"{method}{changes}-{budget['rollouts']}-{rate:g}-{seed}.json"
+        return kept(path, lambda: run_on_rollouts(task, judge(), METHODS[method], **budget, **settings))
 
     # The methods take turns, so that a machine whose speed drifts treats them alike.
     methods, rates = args.methods or task.methods or list(METHODS), args.rates or task.rates
-    tried = {(method, rate): curve(method, rate, 0)[-1]["reverse_kl"] for rate in rates for method in methods}
+    tried = {(method, rate): _total_kl(curve(method, rate, 0)[-1]) for rate in rates for method in methods}
     best = {method: min(rates, key=lambda rate: tried[method, rate]) for method in methods}
     for seed in range(args.seeds):
         for method, rate in best.items():
-            curves.setdefault(f"{method} ({rate:g})", []).append(curve(method, rate, seed))
-    return curves
+            *earlier, last = curve(method, rate, seed)
+            for figures in earlier:
+                results.setdefault(f"{method} ({rate:g}), at {figures['rollouts']}", []).append(figures)
+            results.setdefault(f"{method} ({rate:g})", []).append(last)
+    return results
+
+
+def _total_kl(figures: Figures) -> float:
+    return figures["reverse_kl"] + figures["fixed_reverse_kl"] + figures["fixed_forward_kl"]
 
 
 def main() -> None:
@@ -51,8 +64,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rates", type=float, nargs="+", help="In place of the task's learning rates.")
-    parser.add_argument("--seconds", type=float, help="In place of the task's time for each run.")
-    parser.add_argument("--steps", type=int, help="Train for this many steps, however long they take.")
+    parser.add_argument("--rollouts", type=int, help="In place of our budget. Stock gets a multiple of it.")
     parser.add_argument("--settings", type=json.loads, default={}, help="Config fields for each method, as JSON.")
     args = parser.parse_args()
 
@@ -62,10 +74,9 @@ def main() -> None:
         folder = args.output / name
         folder.mkdir(parents=True, exist_ok=True)
         task = TASKS[name](folder, args.data)
-        results[name] = compare(replace(task, seconds=args.seconds or task.seconds), folder, args)
+        results[name] = compare(replace(task, rollouts=args.rollouts or task.rollouts), folder, args)
         print(f"\n{name}\n\n{table(results[name])}\n", flush=True)
-    if not args.steps:
-        plot(results, args.output / "distillation.png")
+    plot(results, args.output / "distillation.png")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,17 @@
-"""One run against the clock, and the held-out figures along it."""
+"""One run, on a budget of rollouts or of CPU time, and the held-out figures along it."""
 
 import gc
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import pairwise
+from dataclasses import replace
 from typing import Any
 
-from transformers import TrainerCallback, set_seed
+from transformers import Trainer, TrainerCallback, set_seed
 
-from benchmarks.distillation.tasks import Task, load, tokenizer_of
+from benchmarks.distillation.tasks import Task, load
+from benchmarks.distillation.yardsticks import Figures, Judge
 from benchmarks.shapes import quiet
-from trl_ext import MiniLLMConfig, MiniLLMTrainer
-
-Figures = dict[str, float]
 
 
 def shared_settings(task: Task) -> dict[str, Any]:
@@ -25,37 +23,6 @@ def shared_settings(task: Task) -> dict[str, Any]:
         "activation_checkpointing": False,
         **silent,
     }
-
-
-class Judge:
-    """Samples an answer to each held-out prompt at temperature 1, with the same random numbers for every student."""
-
-    def __init__(self, task: Task) -> None:
-        lengths = {"max_completion_length": task.new_tokens, "per_device_eval_batch_size": len(task.held_out)}
-        rows = {"train_dataset": task.train, "eval_dataset": task.held_out, "processing_class": tokenizer_of(task)}
-        self.task, self.teacher = task, load(task.teacher, "bfloat16" if task.bf16 else "float32")
-        args = MiniLLMConfig(**lengths, **shared_settings(task))
-        self.trainer = quiet(MiniLLMTrainer(load(task.student), self.teacher, args=args, **rows))
-
-    def __call__(self, student: Any) -> Figures:
-        self.trainer.model.load_state_dict(student.state_dict())
-        return self._figures(self.trainer.evaluate())
-
-    def of_teacher(self) -> Figures:
-        return self._figures(self.trainer.evaluate_teacher())
-
-    def _figures(self, metrics: Figures) -> Figures:
-        samples, encode = self.trainer.evaluation_samples, self.trainer.processing_class.encode
-        bigrams = [pair for _, answer in samples for pair in pairwise(encode(answer))]
-        figures = {
-            "reverse_kl": metrics["eval_reverse_kl"],
-            "rougeL": metrics["eval_rougeL"],
-            "length": metrics["eval_completions/mean_length"],
-            "distinct_bigrams": len(set(bigrams)) / max(len(bigrams), 1),
-        }
-        if self.task.is_right:
-            figures["right"] = 100 * sum(self.task.is_right(*sample) for sample in samples) / len(samples)
-        return figures
 
 
 class Clock(TrainerCallback):
@@ -85,12 +52,48 @@ class Clock(TrainerCallback):
 
 def run(task: Task, judge: Judge, method: Callable, steps: int | None = None, **settings: Any) -> list[Figures]:
     """Train for the task's seconds, or else for `steps`."""
-    set_seed(settings["seed"])
-    settings |= shared_settings(task) | {"per_device_train_batch_size": task.batch, "max_steps": steps or 10**6}
-    trainer = quiet(method(task, load(task.student), judge.teacher, **settings))
+    trainer = _trainer(task, judge, method, settings | {"max_steps": steps or 10**6})
     clock = Clock(task.seconds, getattr(trainer, "seconds_spent", 0.0), task.evaluations, judge)
     if steps is None:
         trainer.add_callback(clock)
-    gc.collect()
     trainer.train()
     return clock.curve or [{"steps": steps, **judge(trainer.model)}]
+
+
+class Stopwatch(TrainerCallback):
+    """Counts the CPU time of training, and stops to measure after each equal part of the run."""
+
+    def __init__(self, rollouts: int, parts: int, measure: Callable[[Any], Figures]) -> None:
+        self.rollouts, self.parts, self.measure = rollouts, parts, measure
+        self.spent, self.curve = 0.0, []
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.last = time.process_time()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        self.spent += time.process_time() - self.last
+        share = (len(self.curve) + 1) / self.parts
+        if state.global_step >= share * state.max_steps:
+            spent = {"rollouts": round(share * self.rollouts), "seconds": self.spent, "steps": state.global_step}
+            self.curve.append(spent | self.measure(model))
+        self.last = time.process_time()
+
+
+def run_on_rollouts(
+    task: Task, judge: Judge, method: Callable, rollouts: int, parts: int = 1, **settings: Any
+) -> list[Figures]:
+    """One epoch over `rollouts` prompts, so that each is answered once, however often the answer is trained on."""
+    rows = task.train.shuffle(settings["seed"])
+    task = replace(task, train=rows.select([index % len(rows) for index in range(rollouts)]))
+    trainer = _trainer(task, judge, method, {"num_train_epochs": 1, "lr_scheduler_type": task.schedule} | settings)
+    trainer.add_callback(stopwatch := Stopwatch(rollouts, parts, judge))
+    trainer.train()
+    return stopwatch.curve
+
+
+def _trainer(task: Task, judge: Judge, method: Callable, settings: dict[str, Any]) -> Trainer:
+    set_seed(settings["seed"])
+    settings = settings | shared_settings(task) | {"per_device_train_batch_size": task.batch}
+    trainer = quiet(method(task, load(task.student), judge.teacher, **settings))
+    gc.collect()
+    return trainer

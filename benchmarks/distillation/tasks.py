@@ -1,9 +1,10 @@
 """Pairs of a student and a teacher, with prompts. The small ones are trained here once, and kept."""
 
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, permutations
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,14 @@ class Task:
     new_tokens: int
     seconds: float
     rates: tuple[float, ...]
-    evaluations: int = 4
+    evaluations: int = 1
     bf16: bool = False
     methods: tuple[str, ...] = ()  # default: all
     is_right: Callable[[str, str], bool] | None = None
+    marked: list[str] | None = None  # prompts for `is_right`, answered greedily. Default: the held-out ones, sampled
+    rollouts: int = 0  # our budget
+    stock_times: int = 3  # stock gets this many times as many
+    schedule: str = "linear"
 
 
 def two_ways(folder: Path, data: Path) -> Task:
@@ -52,7 +57,8 @@ def two_ways(folder: Path, data: Path) -> Task:
         _pretrain(folder / name, "gpt2", shape, tokenizer, texts, batch=128, rate=rate, skip=skip)
     train, held_out = Dataset.from_list(rows[1000:]), Dataset.from_list(rows[:1000])
     pair = str(folder / "student"), str(folder / "teacher")
-    return Task(*pair, train, held_out, 64, 6, 3, (1e-3, 3e-3, 8e-3), is_right=lambda p, a: a in _both_ways(p))
+    marks = {"is_right": lambda prompt, answer: answer in _both_ways(prompt)}
+    return Task(*pair, train, held_out, 64, 6, 3, (1e-3, 3e-3, 8e-3), rollouts=2048, **marks)
 
 
 def _both_ways(prompt: str) -> list[str]:
@@ -84,7 +90,8 @@ def small_pair(folder: Path, data: Path) -> Task:
         shape |= {"intermediate_size": 3 * width, "max_position_embeddings": 128}
         _pretrain(folder / name, "llama", shape, tokenizer, texts, batch=24, rate=3e-3)
     rows = Dataset.from_list(train), Dataset.from_list((held_out * 3)[:512])
-    return Task(str(folder / "student"), str(folder / "teacher"), *rows, 32, 32, 15, (1e-3, 3e-3, 8e-3))
+    pair = str(folder / "student"), str(folder / "teacher")
+    return Task(*pair, *rows, 32, 32, 15, (1e-3, 3e-3, 8e-3), rollouts=1024)
 
 
 def smollm2(folder: Path, data: Path) -> Task:
@@ -95,18 +102,29 @@ def smollm2(folder: Path, data: Path) -> Task:
         return Dataset.from_list([row for row in loaded if len(row["prompt"][-1]["content"]) <= 120])
 
     pair = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+    return Task(*pair, rows("train"), rows("valid").take(128), 8, 48, 600, (5e-5,), bf16=True)
+
+
+def real_pair(folder: Path, data: Path) -> Task:
+    """SmolLM2 on Dolly's shortest questions and on which of two numbers is larger, as plain text."""
+    student, teacher = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+    tokenizer, rng = AutoTokenizer.from_pretrained(student), random.Random(0)
+    questions = dict.fromkeys(f"{question}\n" for question, _ in _pairs(data / "dolly_train.jsonl"))
+    questions = [question for question in questions if len(tokenizer.encode(question, verbose=False)) <= 10]
+    numbers = [f"The larger of {a} and {b} is " for a, b in permutations(range(11, 90), 2)]
+    rng.shuffle(questions)
+    rng.shuffle(numbers)
+    train = Dataset.from_dict({"prompt": questions[128:896] + numbers[128:384]})
+    held_out = Dataset.from_dict({"prompt": questions[:128]})
+    budget = {"rollouts": 512, "stock_times": 2, "schedule": "constant", "methods": ("stock_beta_1", "default")}
     return Task(
-        *pair,
-        rows("train"),
-        rows("valid").take(128),
-        8,
-        48,
-        600,
-        (5e-5,),
-        evaluations=1,
-        bf16=True,
-        methods=("stock", "default"),
+        student, teacher, train, held_out, 16, 10, 600, (2e-5,), is_right=_names_larger, marked=numbers[:128], **budget
     )
+
+
+def _names_larger(prompt: str, answer: str) -> bool:
+    larger = max(map(int, re.findall("[0-9]+", prompt)))
+    return re.match("[0-9]*", answer)[0] == str(larger)
 
 
 def _pairs(path: Path) -> list[tuple[str, str]]:
@@ -151,4 +169,4 @@ def tokenizer_of(task: Task) -> Any:
     return AutoTokenizer.from_pretrained(task.student, padding_side="left")
 
 
-TASKS = {task.__name__: task for task in (two_ways, small_pair, smollm2)}
+TASKS = {task.__name__: task for task in (two_ways, small_pair, real_pair)}

@@ -18,6 +18,7 @@ from tests.rollout import toy
         ({"repetition_penalty": 1.1}, "repetition_penalty=1.1.*`min_p`, or `rkl_advantage=False`"),
         ({"max_completion_length": None}, "Give a number"),
         ({"loss_type": "luspo"}, "Use one of dapo"),
+        ({"loss_type": "grpo", "rkl_advantage": False}, "loss_type='grpo'.*there are none"),
         ({"forward_kl_weight": 0.5, "single_step_decomposition": False}, "forward_kl_weight"),
         ({"teacher_model_revision": "v2"}, "given by name"),
         ({"teacher_model_name_or_path": "another"}, "Give only one"),
