@@ -58,7 +58,7 @@ def two_ways(folder: Path, data: Path) -> Task:
     train, held_out = Dataset.from_list(rows[1000:]), Dataset.from_list(rows[:1000])
     pair = str(folder / "student"), str(folder / "teacher")
     marks = {"is_right": lambda prompt, answer: answer in _both_ways(prompt)}
-    return Task(*pair, train, held_out, 64, 6, 3, (1e-3, 3e-3, 8e-3), rollouts=2048, **marks)
+    return Task(*pair, train, held_out, 64, 6, 3, (1e-3, 3e-3, 8e-3), rollouts=3840, **marks)
 
 
 def _both_ways(prompt: str) -> list[str]:
@@ -91,7 +91,7 @@ def small_pair(folder: Path, data: Path) -> Task:
         _pretrain(folder / name, "llama", shape, tokenizer, texts, batch=24, rate=3e-3)
     rows = Dataset.from_list(train), Dataset.from_list((held_out * 3)[:512])
     pair = str(folder / "student"), str(folder / "teacher")
-    return Task(*pair, *rows, 32, 32, 15, (1e-3, 3e-3, 8e-3), rollouts=1024)
+    return Task(*pair, *rows, 32, 32, 30, (2e-3, 4e-3, 8e-3), rollouts=2048)
 
 
 def smollm2(folder: Path, data: Path) -> Task:
@@ -116,7 +116,8 @@ def real_pair(folder: Path, data: Path) -> Task:
     rng.shuffle(numbers)
     train = Dataset.from_dict({"prompt": questions[128:896] + numbers[128:384]})
     held_out = Dataset.from_dict({"prompt": questions[:128]})
-    budget = {"rollouts": 512, "stock_times": 2, "schedule": "constant", "methods": ("stock_beta_1", "default")}
+    budget = {"rollouts": 512, "stock_times": 2, "schedule": "constant", "bf16": True}
+    budget["methods"] = ("stock_beta_1", "default")
     return Task(
         student, teacher, train, held_out, 16, 10, 600, (2e-5,), is_right=_names_larger, marked=numbers[:128], **budget
     )

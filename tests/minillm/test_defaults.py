@@ -26,6 +26,7 @@ def reuse(trainer):
     ("options", "expected"),
     [
         ({}, (4, 8)),
+        ({"train_dataset": toy.prompts(toy.PROMPTS * 64), "max_steps": 512}, (8, 8)),
         ({"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}, (4, 8)),
         ({"max_steps": 255}, (2, 4)),
         ({"max_steps": 63}, (1, 2)),
@@ -54,7 +55,7 @@ def test_the_buffer_and_passes_suit_the_run(build, options, expected):
 
 def test_only_the_papers_method_has_no_forward_term():
     weights = [MiniLLMConfig(**tiny.CPU_ARGS, long_term=term).forward_kl_weight for term in (None, "sampled")]
-    assert weights == [0.5, 0]
+    assert weights == [0.25, 0]
 
 
 def test_a_long_runs_config_serves_a_small_dataset_too(build):
