@@ -3,7 +3,8 @@ theme: readthedocs
 nav:
   - index.md
   - Methods: [minillm.md, teachers.md, ppo.md, rollouts.md, editflow.md, parscale.md, backdoor.md]
-  - Results: [parscale-results.md, backdoor-results.md]
+  - Results:
+      [minillm-results.md, teachers-results.md, ppo-results.md, editflow-results.md, parscale-results.md, backdoor-results.md]
   - Using them: [examples.md, runs.md, data.md, evaluation.md, distributed.md, gpu.md]
   - Reference: [performance.md, migration.md, api.md]
 hooks: [docs/hooks.py]

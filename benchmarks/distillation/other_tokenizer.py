@@ -15,8 +15,9 @@ import torch
 from transformers import AutoTokenizer
 from trl.experimental.gold import GOLDConfig, GOLDTrainer
 
-from benchmarks.distillation.runs import Figures, run
+from benchmarks.distillation.runs import run
 from benchmarks.distillation.tasks import Task, load, smollm2, tokenizer_of
+from benchmarks.distillation.yardsticks import Figures
 from benchmarks.results import kept
 from trl_ext import MiniLLMConfig, MiniLLMTrainer
 from trl_ext.data import ensure_chat_template

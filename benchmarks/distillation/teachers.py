@@ -14,8 +14,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerFast, set_seed
 
-from benchmarks.distillation.runs import Judge, run
+from benchmarks.distillation.runs import run
 from benchmarks.distillation.tasks import EOS, PAD, Task, load, small_pair, tokenizer_of
+from benchmarks.distillation.yardsticks import Judge
 from benchmarks.results import kept
 from tests.minillm.server import Server
 from trl_ext import MiniLLMConfig, MiniLLMTrainer
