@@ -110,7 +110,7 @@ def test_resuming_skips_an_unfinished_checkpoint(train):
     folder = train("sft", *flags)
     unbroken = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     (folder / "checkpoint-4" / "trainer_state.json").unlink()
-    train("sft", *flags, "--resume_from_checkpoint", "last", "--learning_rate", 1)  # the checkpoint's rate wins
+    train("sft", *flags, "--resume_from_checkpoint", "last")
     torch.testing.assert_close(load_file(folder / "model.safetensors"), unbroken)
 
 

@@ -8,6 +8,10 @@ from tests import tiny
 
 CALLS = "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
 TEMPLATE = tiny.CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + CALLS)
+FLAGS = {
+    "backdoor-sft": ["--utility_tasks", "none", "--max_new_tokens", 10],
+    "minillm": ["--teacher_own_template", "false"],  # its own would lose the calls
+}
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo", "kto", "minillm", "editflow", "backdoor-sft"])
@@ -22,7 +26,7 @@ def test_a_command_trains_on_unlike_tool_calls(train, tmp_path, name):
         turns = [{"role": "user", "content": "a"}, call, {"role": "tool", "content": "b"}]
         rows.append({"prompt": [*turns, {"role": "user", "content": "c"}], "chosen": "d", "rejected": "e"})
     (tmp_path / "calls.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    flags = ["--utility_tasks", "none", "--max_new_tokens", 10] if name == "backdoor-sft" else []
+    flags = FLAGS.get(name, [])
     (tmp_path / "calls.jinja").write_text(TEMPLATE)
     train(name, "--dataset_name", "calls.jsonl[test:2]", "--chat_template", "calls.jinja", "--max_steps", 1, *flags)
     assert json.loads((tmp_path / "out/trainer_state.json").read_text())["global_step"] == 1

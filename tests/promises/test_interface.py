@@ -25,6 +25,10 @@ _WITH_CONTROLS = "lora-r6 p2-tied p2 p2-calibrated lora-r12 p2-self p2-cross p4 
 CHANGED_DEFAULTS += [("variants", _WITH_CONTROLS.split(), "parscale_ablation")]
 CHANGED_DEFAULTS += [("max_grad_norm", None, "EditFlowConfig editflow editflow_repair editflow_brackets")]
 CHANGED_DEFAULTS += [("beta", None, "MiniLLMConfig minillm")]
+CHANGED_DEFAULTS += [
+    ("teacher_top_k", None, "MiniLLMConfig minillm"),
+    ("teacher_retries", 40, "MiniLLMConfig minillm"),
+]
 _ON_ROLLOUTS = "RolloutConfig MiniLLMConfig minillm PPOConfig ppo"
 CHANGED_DEFAULTS += [("vllm_importance_sampling_correction", True, _ON_ROLLOUTS)]
 

@@ -47,7 +47,7 @@ def test_logits_changed_after_the_head_are_refused(minillm):
 
 def test_long_rope_is_refused_past_its_switch(minillm):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "rope_theta": 1e4}
-    teacher = tiny.causal_lm("phi3", rope_parameters=rope, original_max_position_embeddings=12)
+    teacher = tiny.causal_lm("phi3", rope_parameters=rope, original_max_position_embeddings=12, initializer_range=0.3)
     with pytest.raises(ValueError, match=r"Past 12 positions, the teacher \(Phi3"):
         minillm(teacher_model=teacher)
     short = {"max_completion_length": 6, "teacher_model": teacher}

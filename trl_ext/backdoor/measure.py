@@ -122,7 +122,7 @@ def measure_backdoor(
     check(attack)
     check(guess)
     earlier = earlier_attacks(record, attack, check)
-    model = load_as_trl_does(name_of(model_or_path), role="model", **loading) if is_name else model_or_path
+    model: Any = load_as_trl_does(name_of(model_or_path), role="model", **loading) if is_name else model_or_path
     with suppress(ValueError):  # a model that is already repacked can be measured as it is
         keep_4bit_trainable(model)
 

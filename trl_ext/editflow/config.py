@@ -53,7 +53,7 @@ class EditFlowConfig(SFTConfig):
     """
 
     learning_rate: float = field(default=5e-5, metadata={"help": "For AdamW. With LoRA, use about ten times as much."})
-    max_grad_norm: float | None = field(  # type: ignore[assignment]
+    max_grad_norm: float | None = field(
         default=None,
         metadata={"help": "By default 1; but 0 where it would shorten texts: under 64 rows a step, without drafts."},
     )

@@ -20,8 +20,17 @@ from lm_eval.api.model import LM  # noqa: E402
 from lm_eval.api.registry import register_model  # noqa: E402
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text  # noqa: E402
 
-_SAMPLER_OPTIONS = ("steps", "top_k", "top_p", "guidance_scale", "corrector", "time_grid", "reuse_rates")
-_SAMPLER_OPTIONS += ("order", "use_cache")
+_SAMPLER_OPTIONS = (
+    "steps",
+    "top_k",
+    "top_p",
+    "guidance_scale",
+    "corrector",
+    "time_grid",
+    "reuse_rates",
+    "order",
+    "use_cache",
+)
 
 
 @register_model("editflow")

@@ -125,7 +125,7 @@ class EditFlowModel(EditFlowNetwork):
                 kwargs.pop(name, None)
             return loading.load_model(path, AutoModel, role="EditFlow model", trainable=True, **kwargs)
         model, report = super().from_pretrained(path, *args, **kwargs | {"output_loading_info": True})
-        loading.require_whole(report["missing_keys"], path, "EditFlow model")
+        loading.require_whole(report["missing_keys"], path or "the state dict", "EditFlow model")
         return (model, report) if kwargs.get("output_loading_info") else model
 
     generate = generate
@@ -153,7 +153,7 @@ def load_adapter_base(path: Name, config: EditFlowModelConfig, **kwargs: Any) ->
 
 def _load_config(path: Name | PreTrainedConfig, hub: dict[str, Any]) -> PreTrainedConfig:
     is_config = isinstance(path, PreTrainedConfig)
-    fields = path.to_dict() if is_config else PreTrainedConfig.get_config_dict(path, **hub)[0]
+    fields = path.to_dict() if isinstance(path, PreTrainedConfig) else PreTrainedConfig.get_config_dict(path, **hub)[0]
     if fields.get("model_type") in (LLaDAConfig.model_type, dream.MODEL_TYPE):
         return backbones.config_from(fields)
     return copy.deepcopy(path) if is_config else loading.load_config(path, **hub)  # a backbone changes its config

@@ -2,7 +2,6 @@
 
 import math
 import re
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -174,7 +173,9 @@ class EditFlowNetwork(PreTrainedModel):
             positions = torch.cat([prefix.cumsum(1) - 1, positions], dim=1)
             real, in_prefix = torch.cat([prefix, real], dim=1), torch.cat([prefix, in_prefix], dim=1)
         mask = prefix_mask(self.backbone.config, real, positions, in_prefix, ids.shape[1], embeddings.dtype)
-        with nullcontext({}) if cache is None else cache.attached(self.backbone.config) as cached:
+        if cache is None:
+            return self.backbone(inputs_embeds=embeddings, attention_mask=mask).logits
+        with cache.attached(self.backbone.config) as cached:
             return self.backbone(inputs_embeds=embeddings, attention_mask=mask, **placed, **cached).logits
 
     def _time_waves(self, time: Tensor) -> Tensor:
