@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerFast, set_seed
 
 from benchmarks.distillation.runs import run
@@ -22,9 +21,9 @@ from tests.minillm.server import Server
 from trl_ext import MiniLLMConfig, MiniLLMTrainer
 from trl_ext.minillm.teachers import TeacherSource
 from trl_ext.minillm.teachers.other_tokenizer import OtherTokenizerTeacher
-from trl_ext.rollout.sequences import Rollouts, Sequences
+from trl_ext.rollout.sequences import Sequences
 
-KINDS = ("local", "served", "other_tokenizer", "without_trust")
+KINDS = ("local", "served", "other_tokenizer")
 MOVING_STEPS = 300
 
 
@@ -107,12 +106,6 @@ class TextJudge:
         return total
 
 
-class WithoutTrust(OtherTokenizerTeacher):
-    def read(self, rollouts: Rollouts) -> dict[str, Tensor]:
-        notes = super().read(rollouts)
-        return notes | {"trust": torch.ones_like(notes["trust"])}
-
-
 def distil(
     source: TeacherSource, task: Task, student: PreTrainedModel, _: object, **settings: object
 ) -> MiniLLMTrainer:
@@ -149,10 +142,9 @@ def main() -> None:
     if {"local", "served"} & set(args.kinds):
         with Server(load(task.teacher), tokenizer_of(task), room=256) as server:
             compare("teachers", Judge(task), {"local": load(task.teacher), "served": server.url})
-    if {"other_tokenizer", "without_trust"} & set(args.kinds):
+    if "other_tokenizer" in args.kinds:
         moved = moved_teacher(task, folder / "moved_teacher")
-        sources = {"other_tokenizer": OtherTokenizerTeacher(*moved, {}), "without_trust": WithoutTrust(*moved, {})}
-        compare("moved", TextJudge(task, *moved), sources)
+        compare("moved", TextJudge(task, *moved), {"other_tokenizer": OtherTokenizerTeacher(*moved, {})})
     for name, curve in results.items():
         print(name, {figure: round(value, 3) for figure, value in curve[-1].items()})
 

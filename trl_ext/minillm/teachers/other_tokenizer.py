@@ -61,7 +61,6 @@ class OtherTokenizerTeacher(LocalTeacher):
         stops = self.stops | {self.spellers[0].pieces[token] for token in stop_ids}
         ours, theirs = (torch.tensor(each, device=self.args.device) for each in shared_classes(self.spellers, stops))
         self.classes = ours, theirs = ours[: self.student.vocab_size], theirs[: self.model.vocab_size]
-        self.is_shared = theirs.new_tensor([piece in self.spellers[0].ids for piece in self.spellers[1].pieces]).bool()
         self.class_count = int(max(ours.max(), theirs.max())) + 1
         # A turn ends on the teacher's own stop: the same one if it has it, and otherwise its end of a turn.
         pieces = {token: self.spellers[0].pieces[token] for token in stop_ids}
@@ -93,20 +92,17 @@ class OtherTokenizerTeacher(LocalTeacher):
         completions, chunks = zip(*map(self._align_completion, rollouts.completion_ids, mask.tolist()), strict=True)
         states = self._states(rollouts, list(completions))
         own = Sequences.joined([[0]] * len(states), list(completions), device)
-        logps, ended = self.model.score_states(own, states, self._score_own).unbind(2)
+        logps = self.model.score_states(own, states, self._score_own)
 
         def table(row: list[Chunk]) -> Tensor:
             spans = [(c.student.start, c.student.stop, c.teacher.start, c.teacher.stop, c.canonical) for c in row]
             return torch.tensor([span for span in spans for _ in range(span[0], span[1])])
 
         start, stop, own_start, own_stop, canonical = pad_sequence(list(map(table, chunks)), True).to(device).unbind(2)
-        trust = torch.nn.functional.pad(ended, (1, 0), value=1).gather(1, own_start)
-        follows_student = torch.nn.functional.pad(mask, (1, 0)).gather(1, start)
         return {
             "teacher_states": states.take_along_dim(own_start[:, :, None], 1),
             "chunk_logps": _sums_between(logps, own_start, own_stop).where(mask, 0.0),  # a tool's result costs nothing
             "first_class": classes[own.ids[:, 1:].gather(1, own_start)],
-            "trust": trust.where(follows_student, 1.0),
             "opens": start == torch.arange(start.size(1), device=device),
             "start": start,
             "stop": stop,
@@ -114,15 +110,11 @@ class OtherTokenizerTeacher(LocalTeacher):
         }
 
     def _score_own(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """For each of its own tokens, (N, 2): the log-probability, and the chance that it meant no longer token.
-
-        Where it would have gone on, as from "un" to "under", what it predicts after "un" says nothing of the text.
-        """
+        """The log-probability of each of its own tokens, (N,). Its stop tokens count as one."""
         temperature, classes = self.args.kd_temperature if self.student.model.training else 1, self.classes[1]
-        logps, ids = (logits / temperature).log_softmax(1), targets[:, None]
-        of_class = logps.where(classes == classes[ids], NEVER).logsumexp(1, keepdim=True)
-        own = of_class.where(classes[ids] == STOP, logps.gather(1, ids))
-        return torch.cat([own, (own - of_class).exp().where(self.is_shared[ids], 1.0)], 1)
+        logps = (logits / temperature).log_softmax(1)
+        of_stops = logps.where(classes == STOP, NEVER).logsumexp(1)
+        return of_stops.where(classes[targets] == STOP, logps.gather(1, targets[:, None])[:, 0])
 
     def compare(self, head: Head, states: Tensor, batch: Batch, settings: KLSettings) -> Comparison:
         """Its `teacher_logps` stand on the classes: log q(y) + log p(first class) − log q(first class)."""
@@ -141,9 +133,9 @@ class OtherTokenizerTeacher(LocalTeacher):
             logps, all_logps = distribution(logits, targets, stops, settings)
             log_q = class_logps(all_logps.exp(), student_classes)
             reverse, forward, *entropies = divergences(log_q, log_p)
-            weight = (notes["opens"] * notes["trust"])[rows]
+            opens = notes["opens"][rows]
             seen = log_p.gather(1, notes["first_class"][rows, None]) - log_q.gather(1, student_classes[targets, None])
-            return Comparison(logps, (logps + seen[:, 0]).detach(), weight * reverse, weight * forward, *entropies)
+            return Comparison(logps, (logps + seen[:, 0]).detach(), opens * reverse, opens * forward, *entropies)
 
         return Comparison(*head.reduce(states, chunk, width=len(own_head.weight)))
 
