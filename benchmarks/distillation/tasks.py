@@ -118,9 +118,8 @@ def real_pair(folder: Path, data: Path) -> Task:
     held_out = Dataset.from_dict({"prompt": questions[:128]})
     budget = {"rollouts": 512, "stock_times": 2, "schedule": "constant", "bf16": True}
     budget["methods"] = ("stock_beta_1", "default")
-    return Task(
-        student, teacher, train, held_out, 16, 10, 600, (2e-5,), is_right=_names_larger, marked=numbers[:128], **budget
-    )
+    marks = {"is_right": _names_larger, "marked": numbers[:128]}
+    return Task(student, teacher, train, held_out, 16, 10, 600, (1e-5, 2e-5, 5e-5, 1e-4), **marks, **budget)
 
 
 def _names_larger(prompt: str, answer: str) -> bool:

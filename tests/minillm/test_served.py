@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from tests import tiny
 from tests.minillm.server import Server
 from tests.rollout import naive, toy
+from trl_ext import MiniLLMConfig, MiniLLMTrainer
 from trl_ext.minillm.divergence import KLSettings
 from trl_ext.minillm.teachers.served import ServedTeacher, _top
 from trl_ext.models.heads import Head
@@ -144,6 +145,13 @@ def test_three_tokens_a_position_teach_the_student(build, server):
     assert trainer.evaluate(options["eval_dataset"])["eval_reverse_kl"] == pytest.approx(before, rel=0.2)
     trainer.train()
     assert judge.evaluate()["eval_reverse_kl"] < 0.9 * before
+
+
+def test_its_samples_are_used_once_with_half_of_the_forward_kl(server):
+    args = MiniLLMConfig(**tiny.CPU_ARGS, max_completion_length=4)
+    rows = {"train_dataset": toy.prompts(), "processing_class": tiny.tokenizer()}
+    args = MiniLLMTrainer(tiny.causal_lm(), server.url, args=args, **rows).args
+    assert (args.num_iterations, args.forward_kl_weight) == (1, 0.5)
 
 
 def test_defaults_that_it_cannot_honour_become_zero(build, server, caplog):

@@ -8,13 +8,16 @@ output_dir: outputs/minillm
 use_cpu: true
 bf16: false
 activation_checkpointing: false
-max_steps: 32
+max_steps: 36
 per_device_train_batch_size: 8
 per_device_eval_batch_size: 16
 max_completion_length: 32
-learning_rate: 3.0e-4
+learning_rate: 2.0e-4
+steps_per_generation: 2
+num_iterations: 3
+forward_kl_weight: 0.0  # a base model's samples are too varied already
 eval_on_start: true
 do_eval: true
-logging_steps: 8
+logging_steps: 6
 save_strategy: "no"
 report_to: none
