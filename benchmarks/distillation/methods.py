@@ -1,13 +1,12 @@
 """The contenders. Each takes a task, its two models and the shared settings, and returns a trainer."""
 
-import math
 import time
 from functools import partial
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 from trl import DistillationConfig, DistillationTrainer, SFTConfig, SFTTrainer
 
 from benchmarks.distillation.tasks import Task, tokenizer_of
@@ -78,23 +77,6 @@ minillm = partial(_on_policy, MiniLLMTrainer, MiniLLMConfig)
 stock = partial(_on_policy, DistillationTrainer, DistillationConfig)
 
 
-class _GrowingHorizon(TrainerCallback):
-    """Completions grow from a quarter of their full length to all of it, over the first half of a run."""
-
-    def __init__(self, full_length: int) -> None:
-        self.full_length = full_length
-
-    def on_step_begin(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
-        share = min(0.25 + 1.5 * state.global_step / state.max_steps, 1)
-        args.max_completion_length = math.ceil(share * self.full_length)
-
-
-def growing_horizon(task: Task, student: Any, teacher: Any, **settings: Any) -> Trainer:
-    trainer = minillm(task, student, teacher, **settings)
-    trainer.add_callback(_GrowingHorizon(task.new_tokens))
-    return trainer
-
-
 WITHOUT_ROLLOUTS = {"sft": sft, "word_kd": word_kd, "sequence_kd": sequence_kd}
 STOCK = {f"stock_beta_{beta:g}": partial(stock, beta=beta) for beta in (1.0, 0.5, 0.0)}
 METHODS = (
@@ -104,7 +86,6 @@ METHODS = (
         "sampled": partial(minillm, long_term="sampled"),
         "reverse_only": partial(minillm, forward_kl_weight=0.0, steps_per_generation=1, num_iterations=2),
         "no_long_term": partial(minillm, rkl_advantage=False),
-        "growing_horizon": growing_horizon,
         "default": minillm,
     }
 )
