@@ -17,7 +17,7 @@ FLAGS = {
 @pytest.mark.parametrize("name", ["sft", "dpo", "kto", "minillm", "editflow", "backdoor-sft"])
 def test_a_command_trains_on_unlike_tool_calls(train, tmp_path, name):
     rows = []
-    for arguments in [{"steps": 3}, {"word": "cat", "steps": 2.5}] * 8:
+    for arguments in [{"steps": 3}, {"word": "cat", "steps": 2.5}] * 9:
         call = {
             "role": "assistant",
             "content": "",

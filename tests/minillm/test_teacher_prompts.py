@@ -141,6 +141,7 @@ def test_one_teacher_in_three_forms_gives_its_own_gradient(build):
     with Server(toy.sharp_teacher(), tiny.tokenizer()) as server:
         teachers = {"local": toy.sharp_teacher(), "served": server.url, "other": shuffled}
         options = {"teacher_processing_class": {"other": tiny.tokenizer("jihgfedcba")}, "teacher_top_k": 16}
+        options["forward_kl_weight"] = 0.25  # as for the local teacher alone
         rows = routed("local", "served", "other", "served")
         several = toy.Recorder(build(teacher_model=teachers, train_dataset=rows, **options))
     assert_close(several.gradients, toy.Recorder(build(teacher_mixed_alpha=0.0)).gradients, atol=1e-4, rtol=1e-3)
