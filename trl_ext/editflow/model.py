@@ -152,11 +152,12 @@ def load_adapter_base(path: Name, config: EditFlowModelConfig, **kwargs: Any) ->
 
 
 def _load_config(path: Name | PreTrainedConfig, hub: dict[str, Any]) -> PreTrainedConfig:
-    is_config = isinstance(path, PreTrainedConfig)
     fields = path.to_dict() if isinstance(path, PreTrainedConfig) else PreTrainedConfig.get_config_dict(path, **hub)[0]
     if fields.get("model_type") in (LLaDAConfig.model_type, dream.MODEL_TYPE):
         return backbones.config_from(fields)
-    return copy.deepcopy(path) if is_config else loading.load_config(path, **hub)  # a backbone changes its config
+    if isinstance(path, PreTrainedConfig):
+        return copy.deepcopy(path)  # a backbone changes its config
+    return loading.load_config(path, **hub)
 
 
 AutoConfig.register(EditFlowModelConfig.model_type, EditFlowModelConfig)
