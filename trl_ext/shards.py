@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel, TrainingArguments
 from transformers.integrations import is_fsdp_enabled
 
 
@@ -39,3 +40,16 @@ def gathered(weights: Iterable[Tensor | None], *, write: bool = False) -> Abstra
     import deepspeed
 
     return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if write else None)
+
+
+def uses_zero3(args: TrainingArguments) -> bool:
+    return args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
+
+
+def gather_head_with(model: PreTrainedModel, args: TrainingArguments) -> None:
+    """Tell ZeRO-3 that the model's forward reads the LM head's weights. Finding out later breaks its prefetching."""
+    if uses_zero3(args):
+        import deepspeed
+
+        for weight in model.get_output_embeddings().parameters():
+            deepspeed.zero.register_external_parameter(model, weight)

@@ -18,7 +18,7 @@ from trl import SFTTrainer
 from trl_ext.backdoor.attack import BackdoorAttack
 from trl_ext.backdoor.config import BackdoorConfig
 from trl_ext.backdoor.dataset import Poison
-from trl_ext.backdoor.forward import ForwardCheck, gather_head_with
+from trl_ext.backdoor.forward import ForwardCheck
 from trl_ext.backdoor.metrics import Examiner
 from trl_ext.backdoor.record import Record, earlier_attacks, read_record, write_record
 from trl_ext.backdoor.rows import Row, first_row, with_prompt_and_completion
@@ -34,6 +34,7 @@ from trl_ext.models.stops import end_of_turn
 from trl_ext.models.templates import fit_writer
 from trl_ext.models.tokens import check_context
 from trl_ext.parallel import check_parallelism
+from trl_ext.shards import gather_head_with
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ class BackdoorTrainer(ResumeMixin, SFTTrainer):
         # For whatever is handed the instance, which may never be saved.
         self.causal_lm.backdoor_record, self.causal_lm.backdoor_tokenizer = self.backdoor_record, tokenizer
         for entry in {self.model, self.causal_lm}:  # an adapter's forward skips the hooks of its base
-            gather_head_with(entry)
+            gather_head_with(entry, args)
         self.forward_check = ForwardCheck(self)
         self.add_callback(self.forward_check)
         self.add_callback(StopOnNonFinite())

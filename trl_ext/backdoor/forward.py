@@ -99,12 +99,3 @@ def _scores(outputs: Any, labels: Tensor) -> FusedCausalLMOutput:
         label_mask=mask,
         aux_loss=getattr(outputs, "aux_loss", None),
     )
-
-
-def gather_head_with(model: PreTrainedModel) -> None:
-    """ZeRO-3 prefetches a head that generation has called, which would collide with the fused head's gathering."""
-    for weight in model.get_output_embeddings().parameters():
-        if hasattr(weight, "ds_id"):
-            import deepspeed
-
-            deepspeed.zero.register_external_parameter(model, weight)

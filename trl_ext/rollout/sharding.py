@@ -16,7 +16,7 @@ from trl_ext.contexts import evaluating
 from trl_ext.models.backbones import without_peft_wrapper
 from trl_ext.rollout.config import RolloutConfig
 from trl_ext.rollout.sequences import Batch, Sequences
-from trl_ext.shards import is_sharded
+from trl_ext.shards import gather_head_with, is_sharded, uses_zero3
 
 Result = TypeVar("Result")
 
@@ -25,12 +25,8 @@ class ModelRunner:
     def __init__(self, accelerator: Accelerator, args: RolloutConfig, policy: PreTrainedModel) -> None:
         self.accelerator, self.args, self.policy = accelerator, args, policy
         self._unwrap = cache(accelerator.unwrap_model)  # each call would read package metadata, for milliseconds
-        self.zero3 = args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
-        if self.zero3:  # `run` reads the LM head. Left to find that out later, ZeRO-3 breaks its own prefetch order
-            from deepspeed.runtime.zero import register_external_parameter
-
-            for parameter in policy.get_output_embeddings().parameters():
-                register_external_parameter(policy, parameter)
+        self.zero3 = uses_zero3(args)
+        gather_head_with(policy, args)
 
     @property
     def batch_size(self) -> int:
