@@ -38,6 +38,7 @@ from tests.rollout import toy
         ({"reward_funcs": toy.share_of_a, "per_device_train_batch_size": 4}, "whole groups"),
         ({"lm_coef": 0.5}, "lm_dataset"),
         ({"rkl_advantage": False, "single_step_decomposition": False}, "teach nothing"),
+        ({"teacher_kl_coef": 0.0}, "nothing to learn"),
         ({"teacher_load_in_4bit": True}, "given by name"),
         (
             {"teacher_processing_class": tiny.tokenizer("bacdefghij"), "teacher_mixed_alpha": 0.2},
