@@ -37,8 +37,8 @@ from tests.rollout import toy
         ({"reward_funcs": toy.share_of_a, "num_generations": 1}, "cancel"),
         ({"reward_funcs": toy.share_of_a, "per_device_train_batch_size": 4}, "whole groups"),
         ({"lm_coef": 0.5}, "lm_dataset"),
-        ({"rkl_advantage": False, "single_step_decomposition": False}, "teach nothing"),
-        ({"teacher_kl_coef": 0.0}, "nothing to learn"),
+        ({"rkl_advantage": False, "single_step_decomposition": False}, "terms are off"),
+        ({"teacher_kl_coef": 0.0}, "`teacher_kl_coef` is 0"),
         ({"teacher_load_in_4bit": True}, "given by name"),
         (
             {"teacher_processing_class": tiny.tokenizer("bacdefghij"), "teacher_mixed_alpha": 0.2},

@@ -103,6 +103,14 @@ def test_the_teachers_weight_scales_its_terms_and_not_the_reward(build):
     assert 0.01 < none["lm_head.weight"].norm() != one["lm_head.weight"].norm()
 
 
+def test_a_corpus_teaches_alone_however_the_teachers_terms_are_turned_off(build):
+    corpus = {"lm_dataset": toy.corpus(), "lm_max_length": 7}
+    ways = [{"teacher_kl_coef": 0.0}, {"rkl_advantage": False, "single_step_decomposition": False}]
+    unweighted, absent = (toy.Recorder(build(**corpus, **way)).gradients for way in ways)
+    assert_close(unweighted, absent)
+    assert absent["lm_head.weight"].norm() > 0.01
+
+
 def test_a_lone_rewards_weight_is_said_to_cancel(build, caplog):
     build(reward_funcs=toy.share_of_a, reward_weights=[20.0])
     assert "`teacher_kl_coef`" in caplog.text
