@@ -1,5 +1,6 @@
 """The run that every training command makes, from its first step to its closing table."""
 
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -69,3 +70,4 @@ def train_and_save(
             table.show(metrics, {**titles, **{name: name for name in (tasks.names if tasks else ())}})
     trainer.accelerator.wait_for_everyone()  # a rank that leaves early can abort the others
     trainer.end()
+    time.sleep(0.1)  # gloo's threads still free tensors, and abort a Python that has begun to exit
