@@ -70,4 +70,5 @@ def train_and_save(
             table.show(metrics, {**titles, **{name: name for name in (tasks.names if tasks else ())}})
     trainer.accelerator.wait_for_everyone()  # a rank that leaves early can abort the others
     trainer.end()
-    time.sleep(0.1)  # gloo's threads still free tensors, and abort a Python that has begun to exit
+    if trainer.accelerator.num_processes > 1:
+        time.sleep(0.1)  # gloo's threads still free tensors, and abort a Python that has begun to exit
