@@ -3,7 +3,6 @@
 A back end's cells share one launch, which holds only the selected cells: `pytest -k zero3-dpo` is quick.
 """
 
-import gc
 import json
 import math
 from functools import cache
@@ -66,9 +65,7 @@ def alone(tmp_path_factory):
         worker.train(cell, root, **settings)
         return Run(cell, root, 1)
 
-    gc.freeze()  # as in the worker
-    yield lambda cell, settings: train(cell, **settings)
-    gc.unfreeze()
+    return lambda cell, settings: train(cell, **settings)
 
 
 @pytest.fixture(scope="module")
