@@ -48,6 +48,19 @@ def test_saving_to_another_runs_folder_moves_it_and_saving_twice_does_not(build,
     assert names(tmp_path / "final" / EARLIER) == {"1"}
 
 
+def test_another_rank_may_make_the_folder_to_save_in_first(build, tmp_path, monkeypatch):
+    trained, remove = run(trainer := build()), shutil.rmtree
+
+    def remove_then_other_rank(path, **options):
+        monkeypatch.undo()
+        remove(path, **options)
+        path.mkdir()
+
+    monkeypatch.setattr(shutil, "rmtree", remove_then_other_rank)
+    trainer.save_model(str(tmp_path / "final"))
+    torch.testing.assert_close(logits(tmp_path / "final"), trained)
+
+
 @pytest.mark.parametrize("start", ["out", "out/checkpoint-2"])
 def test_adapters_follow_their_base_through_every_rerun(build, tmp_path, monkeypatch, start):
     monkeypatch.chdir(tmp_path)
