@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from trl_ext.contexts import evaluating
 from trl_ext.editflow.backbone import is_masked_lm, make_bidirectional
 from trl_ext.editflow.network import EditFlowNetwork
 from trl_ext.editflow.paths import INSERT
@@ -78,15 +79,14 @@ def check_prompt_cache(model: EditFlowNetwork) -> None:
     if model.backbone.config.model_type == "esm":
         raise ValueError(f"{refusal}: its embeddings depend on the whole row.")
     keep_4bit_trainable(model)
-    ids, split, training = _two_rows(model.backbone), _LENGTH // 2, model.training
+    ids, split = _two_rows(model.backbone), _LENGTH // 2
     try:
-        whole = model.eval()(ids, prompt_length=split + 1).features[:, split:]
-        cache = model.read_prefixes(ids[:, :split], ids[:, :split] >= 0)
-        cached = model(ids[:, split:], prompt_cache=cache).features
+        with evaluating(model):
+            whole = model(ids, prompt_length=split + 1).features[:, split:]
+            cache = model.read_prefixes(ids[:, :split], ids[:, :split] >= 0)
+            cached = model(ids[:, split:], prompt_cache=cache).features
     except _FAILURES as error:
         raise ValueError(f"{refusal}: {error}") from error
-    finally:
-        model.train(training)
     if not _agree(model, cached, whole):
         raise ValueError(f"{refusal}: it reads a cached prompt differently.")
 

@@ -15,6 +15,7 @@ from transformers.utils import CONFIG_NAME
 from trl import SFTTrainer
 
 from trl_ext.checkpoints import ResumeMixin
+from trl_ext.contexts import overriding
 from trl_ext.editflow.adapters import check_adapter, with_new_modules
 from trl_ext.editflow.check import check_prompt_cache
 from trl_ext.editflow.config import EditFlowConfig
@@ -83,8 +84,7 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
         check_prompt_cache(network)
 
         own_stops = network.generation_config.eos_token_id
-        init_kwargs, args.model_init_kwargs = args.model_init_kwargs, None  # the parent would call them ignored
-        try:
+        with overriding(args, model_init_kwargs=None):  # the parent would call them ignored
             super().__init__(
                 model=network,
                 args=args,
@@ -98,8 +98,6 @@ class EditFlowTrainer(ResumeMixin, SFTTrainer):
                 peft_config=peft_config and with_new_modules(peft_config, network, revision),
                 formatting_func=formatting_func,
             )
-        finally:
-            args.model_init_kwargs = init_kwargs
         self._signature_columns = ["prompt_ids", "completion_ids", "draft_ids", "row_id", args.length_column_name]
         network.generation_config.eos_token_id = own_stops  # the parent takes LLaDA's next header for a turn's end
         self._flow.eos_token_id = stop_ids_of(network, self.processing_class) or None

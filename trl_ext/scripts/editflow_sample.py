@@ -19,9 +19,9 @@ from trl_ext.scripts.parser import Parser
 @dataclass
 class SampleArguments:
     model_name_or_path: str = field(metadata={"help": "A saved EditFlow model or adapter."})
-    prompt: list[str] = field(default_factory=list, metadata={"help": "One or more prompts; none for plain text."})
+    prompt: list[str] = option("One or more prompts; none for plain text.", [])
     chat: bool = option("Send each prompt as a user's message.", True)
-    draft: list[str] = field(default_factory=list, metadata={"help": "Text to start from, one for each prompt."})
+    draft: list[str] = option("Text to start from, one for each prompt.", [])
     gap: str | None = option("A marker in the drafts: fill its places, and keep the rest as it is.")
     gap_length: int = option("Masks in each gap, for a model trained on masks.", 8)
     steps: int | None = option("At most this many passes: 128, or 4 when greedy.")

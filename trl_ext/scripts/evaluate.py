@@ -10,8 +10,6 @@ from trl_ext import evaluate
 from trl_ext.models.arguments import as_list, option
 from trl_ext.scripts.parser import Parser, json_object
 
-_PASSED_ON = ("include_path", "output_path", "device", "limit", "num_fewshot", "apply_chat_template")
-
 
 @dataclass
 class EvaluateArguments:
@@ -35,7 +33,12 @@ def main() -> None:
         as_list(args.model_name_or_path),
         as_list(args.tasks),
         tokenizer=args.tokenizer_name_or_path,
-        **{name: getattr(args, name) for name in _PASSED_ON},
+        include_path=args.include_path,
+        output_path=args.output_path,
+        device=args.device,
+        limit=args.limit,
+        num_fewshot=args.num_fewshot,
+        apply_chat_template=args.apply_chat_template,
         batch_size=int(args.batch_size) if str(args.batch_size).isdigit() else args.batch_size,
         model_args=json_object(args.model_args, "model_args"),
         gen_kwargs=json_object(args.gen_kwargs, "gen_kwargs") or None,

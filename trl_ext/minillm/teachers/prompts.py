@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl_ext.minillm.config import MiniLLMConfig
 from trl_ext.minillm.teachers.reasoning import Template, ThinkingMode
 from trl_ext.models.arguments import Rows
-from trl_ext.models.stops import ProcessingClass
+from trl_ext.models.stops import ProcessingClass, end_of_turn
 from trl_ext.models.templates import TemplateCheck
 from trl_ext.models.tokens import encode_prompt, prompt_ending, template_options
 from trl_ext.rollout import images
@@ -56,6 +56,10 @@ class TeacherPrompts:
     @property
     def uses_own_template(self) -> bool:
         return self._own_template is not None and self.args.teacher_own_template  # a checkpoint may change it
+
+    def end_of_turn(self) -> int | None:
+        """The teacher's id with which its own template ends an answer."""
+        return end_of_turn(self.tokenizer)
 
     def check_dataset(self, rows: Rows) -> None:
         """Refuse rows of which the template would lose a part. A stream's are checked as they arrive."""

@@ -58,7 +58,7 @@ class ServedTeacher(Teacher):
         self._score([[0]], [[1]], args.teacher_top_k or 1)
         self.top_k = args.teacher_top_k or self._largest_k(min(LARGEST_K, len(tokenizer)))
         # A server does not tell its stop tokens, but its template shows the one that follows an answer.
-        stop = self._prompts.end_of_turn() if isinstance(self._prompts, ServerPrompts) else end_of_turn(self.tokenizer)
+        stop = self._prompts.end_of_turn()
         self.stop_ids = [] if stop is None else [stop]
 
     def _choose_model(self) -> tuple[str, int | None]:
